@@ -1,0 +1,31 @@
+"""The errors that users see."""
+
+from typing import Any
+
+
+class CheckmateError(Exception):
+    """A refusal. The message names the cause and the way out."""
+
+
+class BudgetTooSmall(CheckmateError):
+    """No schedule was found within the budget. `smallest` is a budget, in bytes, that works."""
+
+    def __init__(self, message: str, smallest: int) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.smallest)
+
+
+class InvalidSchedule(CheckmateError):
+    """The steps break a rule of their problem."""
+
+
+def brief(thing: object, limit: int = 60) -> str:
+    """A user's value, quoted and cut to fit in a message."""
+    try:
+        text = repr(thing)
+    except ValueError:  # an integer past Python's limit on digits
+        return "a huge number"
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,166 @@
+"""Plain data in JSON and pickle files: bounded reading that runs no code, and atomic writing."""
+
+import contextlib
+import io
+import json
+import os
+import pickle
+import pickletools
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ._errors import CheckmateError, brief
+
+MAX_FILE_BYTES = 256 * 2**20
+MAX_NESTING = 32
+
+PathLike = str | os.PathLike[str]
+
+_TOO_DEEP = f"its data is nested deeper than the limit of {MAX_NESTING}"
+_JSON_ESCAPE = re.compile(rb"\\.", re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_PLAIN_OPCODE = re.compile(
+    r"PROTO|FRAME|STOP|MARK|MEMOIZE|(LONG_)?(BIN)?(PUT|GET)|NONE|NEWTRUE|NEWFALSE|(BIN)?INT[12]?|LONG1?|(BIN)?FLOAT"
+    r"|(SHORT_)?(BIN)?UNICODE8?|(EMPTY_)?(LIST|DICT)|APPENDS?|SETITEMS?"
+)
+_PLAIN_OPCODES = {opcode.name for opcode in pickletools.opcodes if _PLAIN_OPCODE.fullmatch(opcode.name)}
+
+
+def read_data(path: PathLike) -> Any:
+    """The data in a JSON file, or in a pickle of what JSON could hold. The content says which it is."""
+    path = _as_path(path)
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
+            raw = b"" if too_large else file.read(MAX_FILE_BYTES + 1)
+        if too_large or len(raw) > MAX_FILE_BYTES:
+            raise CheckmateError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        if not raw.strip():
+            raise CheckmateError("it is empty; write it again")
+        # Pickles before protocol 2 have no header.
+        is_pickle = raw.startswith(pickle.PROTO) or (path.suffix.lower() == ".pkl" and raw[:1] in b"(}]c")
+        return _from_pickle(raw) if is_pickle else _from_json(raw)
+    except OSError as error:
+        raise CheckmateError(f"Cannot read {path}: {error.strerror}.") from error
+    except CheckmateError as error:
+        raise CheckmateError(f"Cannot read {path}: {error}.") from None
+
+
+def _from_json(raw: bytes) -> Any:
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+        _check_json_nesting(text)
+        return json.loads(text, object_pairs_hook=_unique_keys)
+    except ValueError as error:
+        raise CheckmateError(f"it is truncated, damaged or not JSON ({error}); write it again") from None
+
+
+def _check_json_nesting(text: str) -> None:
+    """Count brackets before parsing, so that a deep file costs neither the stack nor the time."""
+    marks = np.frombuffer(_JSON_ESCAPE.sub(b"", text.encode()).translate(None, _NOT_STRUCTURE), np.uint8)
+    depth, quoted = 0, False
+    for start in range(0, len(marks), 2**20):
+        part = marks[start : start + 2**20]
+        in_string = np.logical_xor.accumulate(part == ord('"')) ^ quoted
+        change = np.isin(part, list(b"[{")).astype(np.int32) - np.isin(part, list(b"]}"))
+        depths = depth + np.cumsum(change * ~in_string)
+        if depths.max() > MAX_NESTING:
+            raise CheckmateError(_TOO_DEEP)
+        depth, quoted = depths[-1], in_string[-1]
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise CheckmateError(f"the key {brief(key)} appears twice in one object; keep one")
+        result[key] = value
+    return result
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise CheckmateError("the pickle names a class or function")
+
+
+def _from_pickle(raw: bytes) -> Any:
+    try:
+        for opcode, argument, _ in pickletools.genops(raw):
+            if opcode.name not in _PLAIN_OPCODES:
+                raise CheckmateError(
+                    f"the pickle holds code or objects (opcode {opcode.name}), which are never loaded; "
+                    "only dicts, lists, text and numbers are, as `save` writes them"
+                )
+            if opcode.name.endswith("PUT") and int(argument or 0) > len(raw):  # the unpickler would allocate that many
+                raise ValueError("a memo index is out of range")
+        data = _PlainUnpickler(io.BytesIO(raw)).load()
+    except (ValueError, EOFError, pickle.UnpicklingError, LookupError, TypeError, AttributeError, OverflowError) as e:
+        raise CheckmateError(f"the pickle is truncated or damaged ({e}); write it again") from None
+    _check_pickle_nesting(data, most_items=16 * len(raw))
+    return data
+
+
+def _check_pickle_nesting(data: Any, most_items: int) -> None:
+    """A pickle can share containers, so a small one can stand for endless data."""
+    level = [data]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, list | dict)]
+        if not containers:
+            return
+        most_items -= sum(map(len, containers))
+        if most_items < 0:
+            raise CheckmateError("the pickle repeats its own parts too often to be a real file")
+        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
+    raise CheckmateError(_TOO_DEEP)
+
+
+def write_data(path: PathLike, data: Any) -> None:
+    """Write a pickle if the name ends in .pkl, and JSON otherwise. A failure leaves an existing file whole."""
+    path = _as_path(path)
+    if path.suffix.lower() == ".pkl":
+        raw = pickle.dumps(data, protocol=4)
+    else:
+        raw = json.dumps(data, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_bytes(raw)
+        else:
+            _replace(path.resolve(), raw)
+    except OSError as error:
+        raise CheckmateError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def _replace(path: Path, raw: bytes) -> None:
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            file.write(raw)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse an output path before the long work, not after it."""
+    path = _as_path(path)
+    if path.is_dir():
+        raise CheckmateError(f"Cannot write {path}: it is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise CheckmateError(f"Cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise CheckmateError(f"Cannot write {path}: permission denied.")
+
+
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise CheckmateError(f"Expected a file's path, found {brief(path)}.")
+    return Path(path).expanduser()

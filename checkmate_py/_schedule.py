@@ -1,0 +1,161 @@
+"""A solution together with what it was planned for, and its file format. See docs/formats.md."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ._budget import format_bytes, format_seconds
+from ._errors import CheckmateError
+from ._fields import Fields, read_as
+from ._files import PathLike, write_data
+from ._problem import Problem, Step, problem_from_data, problem_to_data
+from ._solution import Solution, check_solution, solution_from_data, solution_to_data
+
+FORMAT = "checkmate-schedule"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A tensor argument of the model. `name` is its place in the call, such as `args[0]`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{self.dtype}"
+
+    def covers(self, other: "InputSpec") -> bool:
+        alike = self.dtype == other.dtype and len(self.shape) == len(other.shape)
+        return alike and all(ours >= theirs for ours, theirs in zip(self.shape, other.shape, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """How one model's training step runs within a budget. Every figure is predicted from measured ops."""
+
+    problem: Problem
+    solution: Solution
+    fingerprint: str
+    weights_digest: str
+    device_type: str
+    inputs: tuple[InputSpec, ...]
+    exact: bool
+    reserve_bytes: int
+    eager_peak_bytes: int
+    eager_time_s: float
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.solution.steps
+
+    @property
+    def budget_bytes(self) -> int:
+        """The whole budget, the reserve included."""
+        return self.solution.budget_bytes + self.reserve_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.solution.peak_bytes
+
+    @property
+    def time_s(self) -> float:
+        return self.solution.time
+
+    @property
+    def recomputed(self) -> int:
+        """How many steps repeat an op that has already run."""
+        return len(self.steps) - len({op for op, _ in self.steps})
+
+    def save(self, path: PathLike) -> None:
+        """Write a .pkl or .json file, atomically."""
+        check_schedule_name(path)
+        check_solution(self.problem, self.solution)
+        write_data(path, schedule_to_data(self))
+
+    def __repr__(self) -> str:
+        return f"<Schedule for {self.problem.name!r}: {len(self.steps)} steps, peak {format_bytes(self.peak_bytes)}>"
+
+    def __str__(self) -> str:
+        return _summary(self)
+
+
+def load(path: PathLike) -> Schedule:
+    """Read a schedule from a .pkl or .json file, and replay it. No code in the file is ever run."""
+    return read_as(path, schedule_from_data)
+
+
+def check_schedule_name(path: PathLike) -> None:
+    if Path(str(path)).suffix.lower() not in (".pkl", ".json"):
+        raise CheckmateError(f"Cannot tell the format of {path}. End the name in .pkl or .json.")
+
+
+def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "fingerprint": schedule.fingerprint,
+        "weights_digest": schedule.weights_digest,
+        "device_type": schedule.device_type,
+        "inputs": [{"name": i.name, "shape": list(i.shape), "dtype": i.dtype} for i in schedule.inputs],
+        "exact": schedule.exact,
+        "reserve": schedule.reserve_bytes,
+        "eager_peak": schedule.eager_peak_bytes,
+        "eager_time": schedule.eager_time_s,
+        **solution_to_data(schedule.solution),
+        "problem": problem_to_data(schedule.problem),
+    }
+
+
+def schedule_from_data(data: Any) -> Schedule:
+    fields = Fields(data, "The schedule")
+    fields.check_format(FORMAT, VERSION)
+    inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
+    schedule = Schedule(
+        problem=problem_from_data(fields.get("problem")),
+        solution=solution_from_data(fields),
+        fingerprint=fields.text("fingerprint"),
+        weights_digest=fields.text("weights_digest"),
+        device_type=fields.text("device_type"),
+        inputs=tuple(InputSpec(i.text("name"), i.counts("shape"), i.text("dtype")) for i in inputs),
+        exact=fields.flag("exact"),
+        reserve_bytes=fields.count("reserve"),
+        eager_peak_bytes=fields.count("eager_peak"),
+        eager_time_s=fields.figure("eager_time"),
+    )
+    check_solution(schedule.problem, schedule.solution)
+    return schedule
+
+
+def _summary(schedule: Schedule) -> str:
+    solution = schedule.solution
+    share = schedule.peak_bytes / (schedule.eager_peak_bytes or 1)
+    overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
+    reserve = f", of which {format_bytes(schedule.reserve_bytes)} is reserved" if schedule.reserve_bytes else ""
+    rows = {
+        "inputs": ", ".join(map(str, schedule.inputs)) or "none",
+        "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}",
+        "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {format_seconds(schedule.eager_time_s)}"
+        " (predicted)",
+        "planned": f"peak {format_bytes(schedule.peak_bytes)}, step {format_seconds(schedule.time_s)} (predicted)",
+        "overhead": f"{overhead:+.1%} time for {share:.1%} of the memory",
+        "bound": f"{format_seconds(solution.lower_bound)}, a gap of {solution.gap:.1%}"
+        f" ({solution.solver}: {solution.status})",
+        "changed": _changes(schedule),
+        "results": "bit for bit as eager's" if schedule.exact else "as eager's, to rounding",
+    }
+    title = f"Schedule for {schedule.problem.name} on {schedule.problem.device or schedule.device_type}"
+    return "\n".join([title, *(f"  {label:10}{text}" for label, text in rows.items())])
+
+
+def _changes(schedule: Schedule) -> str:
+    variants = {(op.name, variant.name): variant for op in schedule.problem.ops for variant in op.variants}
+    ran = [variants[step] for step in schedule.steps]
+    in_place = sum(1 for v in ran if v.overwrites and v.family != "boundary")
+    families = Counter(v.family for v in ran if v.family not in ("", "boundary", "in-place"))
+    text = f"{schedule.recomputed} of {len(ran)} steps recompute, {in_place} run in place"
+    if families:
+        text += "; other variants: " + ", ".join(f"{count} {family}" for family, count in families.most_common())
+    return text

@@ -1,0 +1,1 @@
+"""The mixed-integer program: `candidates` chooses its search space, `program` states it, `highs` solves it."""

@@ -1,0 +1,103 @@
+"""The problem with numbers in place of names, and the solvers' own accounting.
+
+Solvers call a list of variant numbers a *plan*.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from .._problem import Problem, Step
+
+Plan = list[int]
+NOTHING = -1
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A variant. `extra_bytes` is what its step needs on top of all that was held before it."""
+
+    op: int
+    step: Step
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    overwrites: int
+    time: float
+    workspace: int
+    extra_bytes: int
+
+
+class Index:
+    """With `count_steps` every variant takes one unit of time, so that no result depends on a measured time."""
+
+    def __init__(self, problem: Problem, count_steps: bool = False) -> None:
+        number = {name: at for at, name in enumerate(problem.values)}
+        self.problem = problem
+        self.sizes = list(problem.values.values())
+        self.results = {number[name] for name in problem.results}
+        self.once = [op.once for op in problem.ops]
+        self.optional = [op.optional for op in problem.ops]
+        self.choices: list[Choice] = []
+        self.of_op: list[range] = []
+        for at, op in enumerate(problem.ops):
+            self.of_op.append(range(len(self.choices), len(self.choices) + len(op.variants)))
+            for v in op.variants:
+                inputs, outputs = (tuple(number[name] for name in names) for names in (v.inputs, v.outputs))
+                old = number[v.overwrites] if v.overwrites else NOTHING
+                extra = self.bytes_of(outputs) + v.workspace - (self.sizes[old] if v.overwrites else 0)
+                time = 1.0 if count_steps else v.time
+                self.choices.append(Choice(at, (op.name, v.name), inputs, outputs, old, time, v.workspace, extra))
+
+    def bytes_of(self, values: Sequence[int] | set[int]) -> int:
+        return sum(self.sizes[value] for value in values)
+
+    @cached_property
+    def useful(self) -> list[list[int]]:
+        """For each op, its variants less those that another beats in every way."""
+        return [[c for c in group if not any(self._beats(o, c) for o in group)] for group in self.of_op]
+
+    def _beats(self, one: int, other: int) -> bool:
+        a, b = self.choices[one], self.choices[other]
+        same_effect = a.outputs == b.outputs and a.overwrites == b.overwrites and set(a.inputs) <= set(b.inputs)
+        no_worse = a.time <= b.time and a.workspace <= b.workspace
+        first = (a.time, a.workspace, len(a.inputs), one) < (b.time, b.workspace, len(b.inputs), other)
+        return same_effect and no_worse and first
+
+    @cached_property
+    def producers(self) -> list[list[int]]:
+        """For each value, the useful variants that make it."""
+        producers: list[list[int]] = [[] for _ in self.sizes]
+        for group in self.useful:
+            for c in group:
+                for value in self.choices[c].outputs:
+                    producers[value].append(c)
+        return producers
+
+    def time(self, plan: Plan) -> float:
+        return sum(self.choices[c].time for c in plan)
+
+    def memory(self, plan: Plan) -> list[int]:
+        """The bytes in use at each step of a valid plan."""
+        live, held, memory = set(self.results), self.bytes_of(self.results), []
+        for c in reversed(plan):
+            choice = self.choices[c]
+            held -= self.bytes_of([value for value in choice.outputs if value in live])
+            held += self.bytes_of([value for value in choice.inputs if value not in live])
+            live.difference_update(choice.outputs)
+            live.update(choice.inputs)
+            memory.append(held + choice.extra_bytes)
+        return memory[::-1]
+
+    def peak(self, plan: Plan) -> int:
+        return max(self.memory(plan), default=0)
+
+    def rank(self, plan: Plan, budget_bytes: int) -> tuple[int, float]:
+        """Lower is better: first come within the budget, then be fast."""
+        return max(self.peak(plan), budget_bytes), self.time(plan)
+
+    def steps(self, plan: Plan) -> tuple[Step, ...]:
+        return tuple(self.choices[c].step for c in plan)
+
+    def plan(self, steps: Sequence[Step]) -> Plan:
+        number = {choice.step: c for c, choice in enumerate(self.choices)}
+        return [number[step] for step in steps]

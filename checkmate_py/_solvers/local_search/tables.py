@@ -1,0 +1,178 @@
+"""The arrays that the compiled search works on."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba
+import numpy as np
+from numba.core.registry import CPUDispatcher
+from numba.extending import intrinsic
+
+from ..index import NOTHING, Index, Plan
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Steps live in blocks with room to spare, so an insertion shifts few others. A position is block * SLOTS + slot.
+SLOTS = 32
+FILL = 8
+END = 0  # the step, after all others, that reads the results
+FAR = 2**62
+LOG_LENGTH = 400
+SPARE_EVENTS = 8
+
+# An event is step * 4 + kind.
+MAKES, READS, OVERWRITES = 0, 1, 2
+
+# The entries of `Tables.ints`.
+(
+    VALUES, OPS, MAX_STEPS, EVENTS_LEFT, BLOCKS, LEAVES, FREE_COUNT, DIRTY_COUNT, LOG_COUNT, BROKEN, FAILED,
+    BUDGET, RANDOM, LENGTH, BEST_LENGTH, BEST_PEAK, EVENT_LIMIT, INT_COUNT,
+) = range(18)  # fmt: skip
+# The entries of `Tables.floats`.
+TIME, BEST_TIME, WEIGHT, LEAST_WEIGHT, MOST_WEIGHT, FLOAT_COUNT = range(6)
+
+
+class Tables(NamedTuple):
+    """A pair `x_start`, `x` is a list of lists: `x[x_start[i]:x_start[i + 1]]` belongs to `i`."""
+
+    ints: Any
+    floats: Any
+    # By variant. List 2v of `touch` holds the inputs of v, and list 2v + 1 its outputs.
+    op: Any
+    time: Any
+    extra: Any
+    overwrites: Any
+    harmless: Any  # the closest variant that overwrites nothing
+    touch_start: Any
+    touch: Any
+    better_start: Any
+    better: Any  # variants that cost no more, if the step can do without an output or may overwrite
+    # By op.
+    variants_start: Any
+    variants: Any
+    least_runs: Any
+    most_runs: Any
+    runs: Any
+    # By value. Its events are sorted by position.
+    size: Any
+    is_result: Any
+    producers_start: Any
+    producers: Any
+    events_start: Any
+    events_end: Any
+    events: Any
+    # By step.
+    variant: Any
+    position: Any
+    change: Any  # held bytes after the step, less those before it
+    free: Any
+    # By block, and a segment tree over the blocks: the sum of changes, and the highest memory from its start.
+    slots: Any
+    count: Any
+    is_dirty: Any
+    dirty: Any
+    total: Any
+    highest: Any
+    # The edits of the move in progress: variant, step, position, and what was done.
+    log: Any
+    current: Any
+    best: Any
+
+
+class _OnceDispatcher(CPUDispatcher):
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        # Left alone, numba compiles a function again for each constant that it is called with.
+        return super().get_call_template(tuple(map(numba.types.unliteral, args)), kws)
+
+
+def compiled(function: F) -> F:
+    """Compile a function that only other compiled functions call."""
+    options = {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(F, _OnceDispatcher(function, targetoptions=options))
+
+
+@intrinsic
+def as_pointers(context: Any, tables: Any) -> Any:
+    """`Tables` of bare pointers. A numba array is seven words and a reference count, passed on at every call."""
+    result = numba.types.NamedTuple([numba.types.CPointer(array.dtype) for array in tables], Tables)
+
+    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        arrays = (target.make_array(t)(target, builder, builder.extract_value(args[0], i)) for i, t in enumerate(tables))
+        return target.make_tuple(builder, result, [array.data for array in arrays])
+
+    return result(tables), generate
+
+
+def make_tables(index: Index, plan: Plan, recompute: bool) -> Tables:
+    choices, ops, values = index.choices, len(index.of_op), len(index.sizes)
+    max_steps = max(6 * ops, 2 * len(plan)) + 64
+    leaves = 1 << (max_steps // FILL + 1).bit_length()
+    touched = [len(choice.inputs) + len(choice.outputs) for choice in choices]
+    event_limit = 6 * sum(max(touched[c] for c in group) for group in index.of_op) + 2 * sum(touched[c] for c in plan)
+
+    def array(items: Sequence[int]) -> np.ndarray:
+        return np.array(items, np.int64)
+
+    def zeros(length: int) -> np.ndarray:
+        return np.zeros(length, np.int64)
+
+    def lists(name: str, items: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+        return {f"{name}_start": array([0, *accumulate(map(len, items))]), name: array(list(chain(*items)))}
+
+    ints = zeros(INT_COUNT)
+    ints[[VALUES, OPS, MAX_STEPS, EVENT_LIMIT]] = values, ops, max_steps, event_limit
+    return Tables(
+        ints=ints,
+        floats=np.zeros(FLOAT_COUNT),
+        op=array([choice.op for choice in choices]),
+        time=np.array([choice.time for choice in choices], np.float64),
+        extra=array([choice.extra_bytes for choice in choices]),
+        overwrites=array([choice.overwrites for choice in choices]),
+        harmless=array([_harmless(index, c) for c in range(len(choices))]),
+        **lists("touch", [side for choice in choices for side in (choice.inputs, choice.outputs)]),
+        **lists("better", [_better(index, c) for c in range(len(choices))]),
+        **lists("variants", index.useful),
+        least_runs=array([not optional for optional in index.optional]),
+        most_runs=array([max_steps if recompute and not once else 1 for once in index.once]),
+        runs=zeros(ops),
+        size=array(index.sizes),
+        is_result=array([value in index.results for value in range(values)]),
+        **lists("producers", index.producers),
+        events_start=zeros(values + 1),
+        events_end=zeros(values),
+        events=zeros(event_limit + (SPARE_EVENTS + 1) * values),
+        **{name: zeros(max_steps + 1) for name in ("variant", "position", "change", "free", "current", "best")},
+        slots=zeros(leaves * SLOTS),
+        **{name: zeros(leaves) for name in ("count", "is_dirty", "dirty")},
+        total=zeros(2 * leaves),
+        highest=zeros(2 * leaves),
+        log=zeros(4 * LOG_LENGTH),
+    )
+
+
+def _harmless(index: Index, c: int) -> int:
+    now = index.choices[c]
+    if now.overwrites == NOTHING:
+        return c
+    twins = [
+        (choice.workspace > now.workspace, len(choice.outputs), choice.time, other)
+        for other in index.useful[now.op]
+        if (choice := index.choices[other]).overwrites == NOTHING
+        and set(choice.outputs) >= set(now.outputs)
+        and set(choice.inputs) <= set(now.inputs)
+    ]
+    return min(twins)[-1] if twins else NOTHING
+
+
+def _better(index: Index, c: int) -> list[int]:
+    now = index.choices[c]
+    better = [
+        (choice.extra_bytes, choice.time, other)
+        for other in index.useful[now.op]
+        if (choice := index.choices[other]).time <= now.time
+        and choice.extra_bytes < now.extra_bytes
+        and set(choice.outputs) <= set(now.outputs)
+        and set(choice.inputs) <= set(now.inputs)
+    ]
+    return [other for *_, other in sorted(better)]
