@@ -1,0 +1,45 @@
+"""The fastest way to train a PyTorch model within a memory budget.
+
+    model = checkmate_py.optimize(model, budget="8GiB")
+
+Names are loaded on first use, so that problems can be solved and schedules read without importing torch.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from ._errors import BudgetTooSmall, CheckmateError
+from ._version import __version__ as __version__
+
+if _TYPE_CHECKING:
+    from ._api import extract, generated_code, optimize, plan, restore, schedules
+    from ._problem import Problem, load_problem
+    from ._schedule import Schedule, load
+    from ._simulator import simulate
+    from ._solution import Solution
+    from ._solvers import solve
+
+__all__ = [
+    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "extract", "generated_code", "load",
+    "load_problem", "optimize", "plan", "restore", "schedules", "simulate", "solve",
+]  # fmt: skip
+
+_HOMES = {
+    "Problem": "_problem",
+    "load_problem": "_problem",
+    "Schedule": "_schedule",
+    "load": "_schedule",
+    "simulate": "_simulator",
+    "Solution": "_solution",
+    "solve": "_solvers",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f".{_HOMES.get(name, '_api')}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,156 @@
+"""The public functions that take a model."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ._capture import Capture, Trace
+from ._errors import CheckmateError, brief
+from ._planned import PlannedForward
+from ._planner import Case, Options, Planner, make_schedule, measure
+from ._problem import Problem
+from ._schedule import Schedule
+from ._solution import check_solution
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def optimize(
+    model: M,
+    budget: int | float | str | None = None,
+    *,
+    schedule: Schedule | None = None,
+    solver: str = "auto",
+    time_limit: float = 30,
+    exact: bool = False,
+    reserve: int | str = 0,
+) -> M:
+    """Make `model` train within `budget`, or by `schedule`. The module is changed in place and returned.
+
+    Planning happens at the first call with gradients enabled. The options are those of `plan`.
+    """
+    _check_model(model)
+    if (budget is None) == (schedule is None):
+        raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
+    options = Options.read(1 if budget is None else budget, solver, time_limit, exact, reserve)
+    if schedule is not None:
+        options = _options_for(schedule, options)
+    restore(model)
+    model.forward = PlannedForward(model, Planner(options, schedule), vars(model).get("forward"))
+    return model
+
+
+def _options_for(schedule: Schedule, asked: Options) -> Options:
+    if not isinstance(schedule, Schedule):
+        raise CheckmateError(f"Expected a Schedule, found {brief(schedule)}. Read a file with checkmate_py.load(path).")
+    check_solution(schedule.problem, schedule.solution)
+    if (asked.exact and not schedule.exact) or asked.reserve_bytes not in (0, schedule.reserve_bytes):
+        raise CheckmateError("The schedule was planned with another `exact` or `reserve`. Pass those to plan instead.")
+    budget = max(schedule.budget_bytes, 1)
+    return Options.read(budget, asked.solver, asked.time_limit_s, schedule.exact, schedule.reserve_bytes)
+
+
+def plan(
+    model: nn.Module,
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    budget: int | float | str = "auto",
+    *,
+    solver: str = "auto",
+    time_limit: float = 30,
+    exact: bool = False,
+    reserve: int | str = 0,
+) -> Schedule:
+    """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
+
+    budget: bytes, a size ("8GiB"), a share of eager's peak ("40%", 0.4), "min" or "auto".
+    time_limit: seconds for the solver; tracing and profiling come on top.
+    exact: use only variants whose results equal eager's bit for bit.
+    reserve: bytes of the budget to leave free, for a loss that is computed outside the model.
+    """
+    options = Options.read(budget, solver, time_limit, exact, reserve)
+    return make_schedule(capture_case(model, args, kwargs, exact), options)
+
+
+def extract(
+    model: nn.Module,
+    args: Sequence[Any] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    exact: bool = False,
+) -> Problem:
+    """Trace and profile a training step, as a problem that `solve` can work on without torch. Times are seconds."""
+    return measure(capture_case(model, args, kwargs, exact))
+
+
+def schedules(model: nn.Module) -> list[Schedule]:
+    """The schedules that `model` and its optimized submodules have, oldest first."""
+    return [schedule for forward in _planned_forwards(model) for schedule in forward.planner.schedules]
+
+
+def generated_code(model: nn.Module) -> str:
+    """The code that `model` runs for each graph and shape that it has met, for reading."""
+    programs = (program for forward in _planned_forwards(model) for program, _ in forward.programs.values())
+    return "\n\n".join(program.listing() for program in programs)
+
+
+def restore(model: M) -> M:
+    """Undo `optimize`, on `model` and its submodules."""
+    for forward in _planned_forwards(model):
+        if vars(forward.module)["forward"] is not forward:
+            raise CheckmateError(
+                f"{type(forward.module).__name__}.forward has been wrapped since optimize. Remove that wrapper first."
+            )
+        if forward.own_forward is None:
+            del forward.module.forward
+        else:
+            forward.module.forward = forward.own_forward
+    return model
+
+
+def _planned_forwards(model: nn.Module) -> list[PlannedForward]:
+    _check_model(model)
+    found = []
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while forward is not None and not isinstance(forward, PlannedForward):
+            forward = getattr(forward, "__wrapped__", None)
+        if forward is not None:
+            found.append(forward)
+    return found
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise CheckmateError(f"Expected a torch.nn.Module, found {brief(model)}. Wrap a function in a module.")
+
+
+class _Captured(Exception):
+    """Ends the call once its trace is there, before anything has run."""
+
+
+def capture_case(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, exact: bool) -> Case:
+    _check_model(model)
+    args = (args,) if isinstance(args, torch.Tensor) else args
+    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+        raise CheckmateError("`args` must be a tuple of the model's arguments, and `kwargs` a dict.")
+    call = tuple(args), dict(kwargs or {})
+    name, cases = type(model).__name__, []
+
+    def stop(trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> Sequence[Any]:
+        cases.append(Case.of(name, trace, arguments, call, exact))
+        raise _Captured
+
+    forward = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
+    state = random.getstate()
+    try:
+        with torch.enable_grad():
+            Capture(forward, name)(stop, *call)
+    except _Captured:
+        return cases[0]
+    finally:
+        random.setstate(state)
+    raise CheckmateError(f"{name} runs no tensor op on these inputs, so there is nothing to plan.")

@@ -1,0 +1,66 @@
+"""The calls that one recorded op allows, before any variant is added."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._graph import Call, Ref, Value, refs_in
+from .._ops import PREDICATES, twin_of
+from .trace import Record
+
+aten = torch.ops.aten
+
+# Ops that read a tensor only for its shape, as the op and arguments that fill a blank tensor.
+_FILLS: dict[str, tuple[Any, ...]] = {
+    "empty_like": (None,),
+    "new_empty": (None,),
+    "new_empty_strided": (None,),
+    "zeros_like": (aten.zero_.default,),
+    "new_zeros": (aten.zero_.default,),
+    "ones_like": (aten.fill_.Scalar, 1),
+    "new_ones": (aten.fill_.Scalar, 1),
+    "rand_like": (aten.uniform_.default,),
+    "randn_like": (aten.normal_.default,),
+}
+# In-place ops that never read what was there.
+_REPLACES_ALL = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
+
+
+def calls_for(record: Record, protected: set[Value]) -> list[Call]:
+    """Eager's call first. `protected` values belong to the caller, and are never overwritten."""
+    name = private.op_name(record.op)
+    if name in _FILLS or name in ("full_like", "new_full"):
+        (new,) = record.returns
+        assert new is not None
+        function, *rest = _FILLS.get(name) or (aten.fill_.Scalar, record.args[-1])
+        return [Call("default", function, (new.whole, *rest) if function else (), updates=((None, new),))]
+    call = Call("default", record.op, record.args, record.kwargs, record.returns)
+    updates = {ref.value: new for ref, new in record.writes if ref.value.source is None}
+    if not updates:
+        return [call]
+
+    target, new = record.writes[0]
+    alone = len(record.writes) == 1 and target.covers
+    if alone:
+        new.layout = target.layout
+    writing = call.with_refs(lambda ref: Ref(updates.get(ref.value, ref.value), ref.layout))
+    if alone and name in _REPLACES_ALL and sum(ref.value is target.value for ref in call.refs) == 1:
+        return [replace(writing, updates=((None, new),))]
+    copying = replace(writing, updates=tuple(updates.items()))
+    if len(updates) > 1 or target.value in protected or target.value not in updates:
+        return [copying]
+    in_place = replace(copying, name="in-place", overwrites=target.value, family="in-place")
+    if alone and (functional := _functional_twin(record, target)) is not None:
+        return [in_place, replace(call, function=functional, returns=(new,))]
+    return [in_place, copying]
+
+
+def _functional_twin(record: Record, target: Ref) -> Any:
+    """`relu` for `relu_`, where it is sure to compute the same."""
+    name = private.op_name(record.op)
+    one_dtype = all(ref.layout.dtype in (target.layout.dtype, torch.bool) for ref in refs_in(record.args))
+    if torch.Tag.pointwise not in record.op.tags or not name.endswith("_") or not one_dtype:
+        return None
+    return None if name[:-1] in PREDICATES else twin_of(record.op, name[:-1])

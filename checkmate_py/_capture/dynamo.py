@@ -1,0 +1,105 @@
+"""Calls a model through Dynamo, which guards each trace and replays the Python side effects of `forward`."""
+
+import re
+import sysconfig
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import _torch_private as private
+from .._errors import CheckmateError
+from .trace import Trace
+from .tracer import TraceFailure, trace_step
+
+Runner = Callable[[Trace, Sequence[Any], list[Any]], Sequence[Any]]
+"""Runs a trace on Dynamo's arguments. The list holds the user's dispatch modes, which are lifted until then."""
+
+_ADVICE = "Rewrite that part, or call optimize on a submodule that can be traced whole."
+_thread = threading.local()
+
+
+@torch.compiler.assume_constant_result
+def is_capturing() -> bool:
+    """Whether this thread is inside a Capture. A planned submodule is then just part of the outer model."""
+    return bool(getattr(_thread, "calls", None))
+
+
+class Capture:
+    def __init__(self, forward: Callable[..., Any], model_name: str) -> None:
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+            return forward(*args, **kwargs), torch.compiler.is_compiling()
+
+        self._model_name = model_name
+        self._call = torch.compile(private.private_copy(call), backend=_backend, fullgraph=True)
+
+    def __call__(self, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `forward`, with `runner` in place of its tensor work."""
+        if private.dynamo_is_off():
+            raise _switched_off()
+        calls = _thread.__dict__.setdefault("calls", [])
+        with private.modes_set_aside() as modes, private.dynamo_settings():
+            calls.append((runner, modes))
+            try:
+                result, was_traced = self._call(args, kwargs)
+            except private.TRACING_ERRORS as error:
+                raise self._refusal(error) from error
+            finally:
+                calls.pop()
+        if not was_traced:
+            raise _switched_off()
+        return result
+
+    def _refusal(self, error: BaseException) -> CheckmateError:
+        if private.is_trace_limit(error):
+            return CheckmateError(
+                f"{self._model_name} has been traced {private.MOST_TRACES} times, because something that its forward "
+                "reads keeps changing. Pass a changing float as a tensor; TORCH_LOGS=recompiles shows the cause."
+            )
+        cause = private.backend_error(error)
+        if isinstance(cause, TraceFailure):
+            frames = re.findall(r'File "(.+)", line (\d+)', cause.stack)
+            reason = str(cause)
+        else:
+            frames = [(frame.filename, str(frame.lineno)) for frame in private.user_stack(error)]
+            reason = _reason(str(cause or error))
+        return CheckmateError(f"Cannot trace {self._model_name} whole{_place(frames)}: {reason.rstrip('.')}. {_ADVICE}")
+
+
+def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    trace = trace_step(module)
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        runner, modes = _thread.calls[-1]
+        return runner(trace, arguments, modes)
+
+    return run
+
+
+def _switched_off() -> CheckmateError:
+    return CheckmateError(
+        "Dynamo is switched off, so the model cannot be traced and the budget would not hold. Unset "
+        "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave torch.compiler's stance at its default."
+    )
+
+
+def _reason(message: str) -> str:
+    """The headline and explanation of Dynamo's long message."""
+    headline = message.strip().partition("\n")[0]
+    explanation = re.search(r"Explanation: (.+)", message)
+    return f"{headline.rstrip('.')}. {explanation[1]}" if explanation else headline
+
+
+def _place(frames: list[tuple[str, str]]) -> str:
+    """The innermost line outside PyTorch and, if that is in a library, the user's own line that leads there."""
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    outside = [frame for frame in frames if not any(Path(frame[0]).is_relative_to(root) for root in ours)]
+    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+    own = [frame for frame in outside if not frame[0].startswith(libraries)]
+    shown = dict.fromkeys((outside or frames)[-1:] + own[-1:])
+    return "".join(
+        f", {'called from' if at else 'at'} {file}:{line}" for at, (file, line) in enumerate(shown) if file != __file__
+    )

@@ -1,0 +1,97 @@
+"""Makes side effects safe to schedule: writes to graph inputs, random draws, and checks.
+
+Each runs once, on its own side of the boundary, in eager's order. Tokens say so to the solver.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from .. import _runtime as runtime
+from .. import _torch_private as private
+from .._graph import Call, Kind, Layout, Node, Ref, Value
+from .._ops import BATCH_NORMS
+from .trace import Record
+
+_RANDOM = "generator"
+
+
+class Effects:
+    def __init__(self, written: set[int]) -> None:
+        self._written = written
+        self._last: dict[object, Value] = {}  # the latest token for each thing that has effects in order
+        self._start: tuple[Value, ...] = ()
+        self._snapshots: dict[Value, Value] = {}
+
+    def order(self, node: Node, record: Record) -> list[Node]:
+        """The node, tied into the order of effects, after any nodes that it now needs."""
+        before: list[Node] = []
+        touched = [ref.value for ref, _ in record.writes if ref.value.source is not None]
+        for value in node.calls[0].reads:
+            if value not in touched:
+                before += self.snapshot(value, node.kind)
+        node.calls = [call.with_refs(lambda ref: ref if ref.value in touched else self._past(ref)) for call in node.calls]
+        for value in touched:
+            self._snapshots.pop(value, None)
+
+        things: list[object] = list(touched)
+        if _is_random(record):
+            before.append(self._save_generator(node))
+            things.append(_RANDOM)
+        if not node.calls[0].outputs and not touched:
+            things.append(node)
+            node.once = True
+        if record.op in BATCH_NORMS and len(touched) == len(record.writes) > 0:
+            # The outputs do not depend on the running statistics, so the op may run again without them.
+            node.calls = [replace(c, args_again=(*c.args[:3], None, None, *c.args[5:])) for c in node.calls]
+        elif touched:
+            node.once = True
+        if things:
+            self._chain(node, things)
+        return [*before, node]
+
+    def snapshot(self, value: Value, kind: Kind) -> list[Node]:
+        """Readers of an input that changes get a copy, so that a recomputation sees what the first run saw."""
+        if value.source not in self._written or value in self._snapshots:
+            return []
+        copy = self._snapshots[value] = Value(value.layout)
+        node = Node("snapshot", kind, [Call("default", runtime.copy, (value.whole, value.layout), returns=(copy,))])
+        node.once = True
+        self._chain(node, [value])
+        return [node]
+
+    def end_forward(self, boundary: Node) -> None:
+        self._start = (Value(None),)
+        boundary.calls = [replace(c, waits_for=(*c.waits_for, *self.tokens()), token=self._start[0]) for c in boundary.calls]
+        self._last.clear()
+
+    def tokens(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(self._last.values()))
+
+    def _past(self, ref: Ref) -> Ref:
+        return Ref(self._snapshots[ref.value], ref.layout) if ref.value.source in self._written else ref
+
+    def _chain(self, node: Node, things: list[object]) -> None:
+        token, earlier = Value(None), tuple(self._last[thing] for thing in things if thing in self._last)
+        node.calls = [replace(call, waits_for=earlier or self._start, token=token) for call in node.calls]
+        self._last.update(dict.fromkeys(things, token))
+
+    def _save_generator(self, node: Node) -> Node:
+        """The state is a value like any other: it counts until the op has run for the last time."""
+        call = node.calls[0]
+        device = (call.outputs[0] if call.outputs else call.reads[0]).whole.layout.device
+        example = runtime.generator_state(device)
+        state = Value(Layout.contiguous(tuple(example.shape), example.dtype, example.device))
+        save = Call("default", runtime.generator_state, (device,), returns=(state,))
+        saver = Node("generator_state", node.kind, [save], node.module, once=True)
+        self._chain(saver, [_RANDOM])
+        node.calls = [replace(call, generator_state=state) for call in node.calls]
+        return saver
+
+
+def _is_random(record: Record) -> bool:
+    if torch.Tag.nondeterministic_seeded not in record.op.tags:
+        return False
+    arguments = private.schema(record.op).arguments
+    given = {a.name: a.default_value for a in arguments} | dict(zip((a.name for a in arguments), record.args, strict=False))
+    return (given | record.kwargs).get("dropout_p") != 0

@@ -1,0 +1,128 @@
+"""Turns a bound trace into a Graph: nodes in eager's order, around the boundary between forward and backward."""
+
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from .. import _torch_private as private
+from .._cache import digest
+from .._errors import CheckmateError
+from .._graph import Call, Gradient, Graph, Kind, Node, Ref, Value, refs_in
+from .calls import calls_for
+from .effects import Effects
+from .trace import Record, Trace
+
+
+def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
+    """`inputs` are the graph's inputs. Only their layouts are read."""
+    effects = Effects(trace.written)
+    tangents = [value for value in trace.tangents if value is not None]
+
+    def nodes_for(records: list[Record], kind: Kind) -> list[Node]:
+        nodes = []
+        for record in records:
+            node = Node(private.op_name(record.op).strip("_"), kind, calls_for(record, set(tangents)), record.module)
+            nodes += effects.order(node, record)
+        return nodes
+
+    forward = nodes_for(trace.forward, "forward")
+    read_in_backward = [ref.value for record in trace.backward for ref in refs_in((record.args, record.kwargs))]
+    for value in read_in_backward:
+        forward += effects.snapshot(value, "forward")
+    handed = {ref.value: Value(ref.value.layout) for ref in trace.outputs if ref.value.source is None}
+    forward += [_hand_over(value, output) for value, output in handed.items()]
+
+    def as_output(ref: Ref) -> Ref:
+        return Ref(handed.get(ref.value, ref.value), ref.layout)
+
+    crossing = Call("default", None, returns=tuple(tangents), waits_for=tuple(handed.values()), family="boundary")
+    boundary = Node("boundary", "boundary", [crossing], once=True)
+    effects.end_forward(boundary)
+    backward = nodes_for(trace.backward, "backward")
+    for node in backward:
+        node.calls = [call.with_refs(as_output) for call in node.calls]
+    gradients = _own_gradients(trace.gradients, inputs, backward)
+
+    graph = Graph(
+        _device_of(forward, trace), [*forward, boundary, *backward], boundary,
+        [as_output(ref) for ref in trace.outputs], trace.tangents, gradients,
+    )  # fmt: skip
+    _drop_unused(graph)
+    _mark_once(graph)
+    _name(graph)
+    return graph
+
+
+def _hand_over(value: Value, output: Value) -> Node:
+    """The caller may change an output, so it is a value of its own: the original given up, or a copy of it."""
+    copy = Call("copy", None, updates=((value, output),), family="boundary")
+    return Node("output", "forward", [replace(copy, name="default", overwrites=value), copy], once=True)
+
+
+def _own_gradients(gradients: list[Gradient], inputs: list[torch.Tensor | None], backward: list[Node]) -> list[Gradient]:
+    """Autograd takes over a gradient that has its input's layout and a storage to itself, and copies any other.
+
+    Those copies become nodes, so that the budget counts them.
+    """
+    unclaimed = {value for node in backward for value in node.calls[0].outputs}
+    owned = []
+    for gradient in gradients:
+        ref, leaf = gradient.ref, inputs[gradient.source]
+        assert leaf is not None
+        wanted = replace(ref.layout, stride=leaf.stride()).dense()
+        if ref.value in unclaimed and ref.covers and ref.layout.same_order(wanted):
+            unclaimed.remove(ref.value)
+        else:
+            new = Value(wanted)
+            copy = Call("default", torch.ops.aten.copy_.default, (new.whole, ref), updates=((None, new),))
+            made_at = (at for at, node in enumerate(backward) if ref.value in node.calls[0].outputs)
+            backward.insert(next(made_at, -1) + 1, Node("gradient", "backward", [copy]))
+            ref = new.whole
+        owned.append(replace(gradient, ref=ref))
+    return owned
+
+
+def _device_of(forward: list[Node], trace: Trace) -> torch.device:
+    """Where the budget applies. Beside a GPU, the few scalars on the CPU are outside it."""
+    values = [value for node in forward for value in node.calls[0].outputs] + [ref.value for ref in trace.outputs]
+    devices = {value.layout.device for value in values if value.layout and value.layout.device.type != "cpu"}
+    if len(devices) > 1:
+        names = ", ".join(sorted(map(str, devices)))
+        raise CheckmateError(f"The model spans the devices {names}. Call optimize on each device's submodule.")
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _drop_unused(graph: Graph) -> None:
+    needed, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        call = node.calls[0]
+        if call.token is not None or needed.intersection(call.outputs):
+            needed.update(call.inputs)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def _mark_once(graph: Graph) -> None:
+    """Whatever depends on an incoming gradient runs once, and so does whatever makes a new gradient."""
+    flowing = set(graph.boundary.calls[0].outputs)
+    gradients = {gradient.ref.value for gradient in graph.gradients}
+    for node in graph.nodes:
+        call = node.calls[0]
+        if flowing.intersection(call.inputs):
+            flowing.update(call.outputs)
+        node.once |= any(value in flowing or value in gradients for value in call.outputs)
+
+
+def _name(graph: Graph) -> None:
+    """Names and the fingerprint come from the ops and their wiring, and not from sizes."""
+    counts, wiring = Counter[str](), []
+    for node in graph.nodes:
+        counts[node.name] += 1
+        node.name = f"{node.name}_{counts[node.name]}"
+        call = node.calls[0]
+        for at, value in enumerate(call.outputs):
+            value.name = f"{node.name}.done" if value is call.token else f"{node.name}.{at}" if at else node.name
+        made = [(str(v.layout.dtype), v.layout.device.type == graph.device.type) for v in call.outputs if v.layout]
+        wiring.append((node.name, [value.name for value in call.reads], made))
+    graph.fingerprint = digest(wiring, sorted(value.name for value in graph.results))

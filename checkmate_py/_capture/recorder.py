@@ -1,0 +1,164 @@
+"""A dispatch mode that writes down the ATen ops that fake tensors go through.
+
+It sits below autograd and autocast, and decomposes nothing, so the ops are the ones that eager runs.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import sympy
+import torch
+
+from .. import _torch_private as private
+from .._errors import CheckmateError
+from .._graph import Layout, Ref, Value, map_leaves
+from .._ops import BATCH_NORMS
+from .trace import Record, Trace
+
+aten = torch.ops.aten
+
+_BATCH_NORM_BACKWARDS = {aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Untraceable(CheckmateError):
+    """Says what the model does; the caller adds where, and the advice."""
+
+
+def plain(number: Any) -> Any:
+    """A number as it is, or as a sympy expression if it depends on the inputs' sizes."""
+    if not isinstance(number, _SYMBOLIC):
+        return number
+    if not number.node.has_hint():
+        raise Untraceable("a size or a number depends on the values in a tensor, so its memory cannot be planned")
+    expression = number.node.expr
+    return number.node.hint if isinstance(expression, sympy.Number) else expression
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Untraceable("it uses a sparse, nested or quantized tensor")
+    size, stride = (tuple(map(plain, numbers)) for numbers in (tensor.shape, tensor.stride()))
+    offset = plain(tensor.storage_offset())
+    return Layout(size, stride, tensor.dtype, tensor.device, offset, tensor.is_conj(), tensor.is_neg())
+
+
+class Recorder(private.TorchDispatchMode):
+    def __init__(self, trace: Trace, argument_count: int) -> None:
+        super().__init__()
+        self.trace, self.argument_count = trace, argument_count
+        self.records = trace.forward
+        self.module = ""
+        self.module_of_autograd_node: dict[int | None, str] = {}
+        self.last_autograd_node: int | None = None
+        self._values: dict[int, Value] = {}
+        self._storages: list[torch.UntypedStorage] = []  # a freed storage's key could come up again
+
+    def add(self, tensor: torch.Tensor, source: int | None = None) -> Value:
+        value = self._values[private.storage_key(tensor)] = Value(layout_of(tensor), source=source)
+        self._storages.append(tensor.untyped_storage())
+        return value
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        layout = layout_of(tensor)
+        if private.storage_key(tensor) not in self._values:
+            if isinstance(tensor, private.FakeTensor):
+                raise Untraceable("it uses a tensor whose origin the trace cannot see")
+            self.add(tensor, self.argument_count + len(self.trace.constants))
+            self.trace.constants.append(tensor)
+        return Ref(self._values[private.storage_key(tensor)], layout)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.last_autograd_node = private.running_sequence_number()
+        if op.namespace == "prim" or not (private.schema(op).is_mutable or _returns_tensors_or_nothing(op)):
+            return self._ask(op, args, kwargs)
+        lifted = op is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor)
+        op = aten.lift_fresh_copy.default if lifted else op
+        if _is_view(op):
+            with private.enable_python_dispatcher():
+                return self._view(op, args, kwargs)
+        if any(isinstance(leaf, torch.Generator) for leaf in (*args, *kwargs.values())):
+            raise Untraceable(f"{op} draws from a generator of its own, which cannot be replayed")
+
+        arg_refs, kwarg_refs = map_leaves((args, kwargs), self._leaf)
+        changed = [(tensor, self.ref(tensor)) for tensor in _changed_tensors(op, args, kwargs)]
+        with private.enable_python_dispatcher():
+            result = op(*args, **kwargs)
+            result, returns = self._new_values(result, [tensor for tensor, _ in changed])
+        successors: dict[Value, Value] = {}
+        for tensor, ref in changed:
+            if layout_of(tensor).size != ref.layout.size:
+                raise Untraceable(f"{op} resizes a tensor in place")
+            if ref.value not in successors:
+                successor = ref.value if ref.value.source is not None else replace(ref.value)
+                self._values[private.storage_key(tensor)] = successors[ref.value] = successor
+        writes = tuple((ref, successors[ref.value]) for _, ref in changed)
+        module = self.module_of_autograd_node.get(self.last_autograd_node, self.module)
+        self.records.append(Record(op, _without_unread(op, arg_refs), kwarg_refs, returns, writes, module))
+        return result
+
+    def _leaf(self, leaf: Any) -> Any:
+        return self.ref(leaf) if isinstance(leaf, torch.Tensor) else plain(leaf)
+
+    def _ask(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """An op that answers a question, such as a size. It must be answerable without data."""
+        with private.enable_python_dispatcher():
+            answer = op(*args, **kwargs)
+        map_leaves(answer, plain)
+        return answer
+
+    def _view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Views leave no record: a Ref says all about them."""
+        base = self.ref(args[0])
+        before = plain(args[0].untyped_storage().nbytes())
+        result = op(*args, **kwargs)
+        if torch.Tag.inplace_view in op.tags and plain(args[0].untyped_storage().nbytes()) != before:
+            raise Untraceable(f"{op} resizes a tensor in place")
+        for tensor in private.tree_leaves(result):  # a view of a constant comes back on a fake storage
+            self._values.setdefault(private.storage_key(tensor), base.value)
+            self._storages.append(tensor.untyped_storage())
+        return result
+
+    def _new_values(self, result: Any, changed: list[torch.Tensor]) -> tuple[Any, tuple[Value | None, ...]]:
+        returns: list[Value | None] = []
+
+        def enter(leaf: Any) -> Any:
+            if not isinstance(leaf, torch.Tensor) or any(leaf is tensor for tensor in changed):
+                returns.append(None)
+                return leaf
+            if private.storage_key(leaf) in self._values or layout_of(leaf).offset != 0:
+                # The real op returns a new tensor here, where its fake shares or pads a storage.
+                leaf = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
+            returns.append(self.add(leaf))
+            return leaf
+
+        return map_leaves(result, enter), tuple(returns)
+
+
+def _returns_tensors_or_nothing(op: Any) -> bool:
+    returns = private.schema(op).returns
+    return not returns or any("Tensor" in str(entry.type) for entry in returns)
+
+
+def _is_view(op: Any) -> bool:
+    unmarked = private.op_name(op) in ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+    return op.is_view or unmarked or torch.Tag.inplace_view in op.tags
+
+
+def _changed_tensors(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    if op in BATCH_NORMS:
+        return [tensor for tensor in args[3:5] if args[5] and tensor is not None]
+    written = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for at, argument in enumerate(private.schema(op).arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in private.tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+def _without_unread(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """In training, batch norm's backward is given the running statistics and does not read them."""
+    if op in _BATCH_NORM_BACKWARDS or (op is aten.native_batch_norm_backward.default and args[7]):
+        return (*args[:3], None, None, *args[5:])
+    return args

@@ -1,0 +1,98 @@
+"""The ATen ops of one forward and backward pass, with sizes left as expressions until they are bound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Any
+
+import sympy
+import torch
+
+from .._graph import Gradient, Layout, Ref, Value, map_leaves
+
+
+@dataclass(frozen=True)
+class Record:
+    """One op. `writes` pairs each tensor that it changes with the value that results.
+
+    A graph input has one value throughout, changed or not.
+    """
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    returns: tuple[Value | None, ...]
+    writes: tuple[tuple[Ref, Value], ...]
+    module: str
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """Where a size comes from: argument `position` itself if `part` is empty, else its size or stride at `dim`."""
+
+    symbol: sympy.Symbol
+    position: int
+    part: str = ""
+    dim: int = 0
+
+
+@dataclass(eq=False)
+class Trace:
+    """The graph inputs are the arguments that Dynamo passes, followed by `constants`."""
+
+    forward: list[Record] = field(default_factory=list)
+    backward: list[Record] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)
+    tangents: list[Value | None] = field(default_factory=list)
+    gradients: list[Gradient] = field(default_factory=list)
+    constants: list[torch.Tensor] = field(default_factory=list)
+    symbols: list[Symbol] = field(default_factory=list)
+    returned: list[Any] = field(default_factory=list)  # Dynamo's results: a Ref for each output, or a number
+
+    @cached_property
+    def written(self) -> set[int]:
+        """The graph inputs that the step changes."""
+        values = (ref.value for record in self.forward + self.backward for ref, _ in record.writes)
+        return {value.source for value in values if value.source is not None}
+
+    def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """What tells one call of this trace from another."""
+        return tuple(
+            getattr(arguments[s.position], s.part)(s.dim) if s.part else arguments[s.position] for s in self.symbols
+        )
+
+    def bind(self, sizes: tuple[int, ...]) -> "Trace":
+        """A copy with numbers throughout, and values of its own."""
+        known = {s.symbol: sympy.Integer(size) for s, size in zip(self.symbols, sizes, strict=True)}
+
+        @cache
+        def number(expression: sympy.Basic) -> int | float | bool:
+            result = expression.xreplace(known)
+            if isinstance(result, bool | sympy.logic.boolalg.BooleanAtom):
+                return bool(result)
+            return int(result) if expression.is_integer else float(result)
+
+        @cache
+        def layout(old: Layout) -> Layout:
+            return replace(old, size=bound(old.size), stride=bound(old.stride), offset=leaf(old.offset))
+
+        @cache
+        def value(old: Value) -> Value:
+            return Value(layout(old.whole.layout), old.name, old.source)
+
+        def leaf(item: Any) -> Any:
+            if isinstance(item, Ref):
+                return Ref(value(item.value), layout(item.layout))
+            if isinstance(item, Value):
+                return value(item)
+            if isinstance(item, Record):
+                return Record(item.op, *bound((item.args, item.kwargs, item.returns, item.writes)), item.module)
+            if isinstance(item, Gradient):
+                return replace(item, ref=leaf(item.ref))
+            return number(item) if isinstance(item, sympy.Basic) else item
+
+        def bound(tree: Any) -> Any:
+            return map_leaves(tree, leaf)
+
+        parts = bound((self.forward, self.backward, self.outputs, self.tangents, self.gradients))
+        return Trace(*parts[:5], constants=self.constants, returned=bound(self.returned))  # type: ignore[misc]

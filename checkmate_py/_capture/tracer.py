@@ -1,0 +1,164 @@
+"""Runs Dynamo's graph forward and backward on fake tensors, which take no memory, and records the ops."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import networkx as nx
+import sympy
+import torch
+from torch import fx
+
+from .. import _torch_private as private
+from .._graph import Gradient, map_leaves
+from .recorder import Recorder, Untraceable, plain
+from .trace import Symbol, Trace
+
+
+class TraceFailure(Exception):
+    """`stack` is the text of the user's frames, innermost last, where they are known."""
+
+    def __init__(self, reason: str, stack: str = "") -> None:
+        super().__init__(reason)
+        self.stack = stack
+
+
+def trace_step(module: fx.GraphModule) -> Trace:
+    """Call this inside a Dynamo back end."""
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    try:
+        return _trace(module, examples, contextlib.nullcontext())
+    except TraceFailure:
+        if not _symbols(examples):
+            raise
+    # A few composite ops take symbolic sizes only in their Python form, whose ops may differ from eager's.
+    return _trace(module, examples, private.enable_python_dispatcher())
+
+
+def _trace(module: fx.GraphModule, examples: list[Any], dispatcher: Any) -> Trace:
+    trace = Trace(symbols=_symbols(examples))
+    recorder = Recorder(trace, len(examples))
+    interpreter = _Interpreter(module, recorder)
+    with _fake_tensors(), dispatcher, torch.enable_grad():
+        try:
+            arguments = [_fresh(example) for example in examples]
+            for source, argument in enumerate(arguments):
+                if isinstance(argument, torch.Tensor):
+                    recorder.add(argument, source)
+            with recorder:
+                returned = list(interpreter.run(*arguments))
+            interpreter.stack = ""
+            if any(isinstance(a, torch.Tensor) and a.grad_fn is not None for a in arguments):
+                raise Untraceable("it writes a result that needs a gradient into a buffer or an input")
+            outputs = [item for item in returned if isinstance(item, torch.Tensor)]
+            trace.returned = map_leaves(returned, lambda x: recorder.ref(x) if torch.is_tensor(x) else plain(x))
+            trace.outputs = [recorder.ref(output) for output in outputs]
+            _trace_backward(trace, recorder, arguments, outputs)
+        except Exception as error:
+            stack = interpreter.stack or interpreter.stack_of_autograd_node.get(recorder.last_autograd_node, "")
+            raise TraceFailure(str(error).strip().partition("\n")[0] or repr(error), stack) from error
+    return trace
+
+
+@contextlib.contextmanager
+def _fake_tensors() -> Iterator[None]:
+    mode = private.fake_mode()
+    allowed, mode.allow_non_fake_inputs = mode.allow_non_fake_inputs, True
+    try:
+        with mode:
+            yield
+    finally:
+        mode.allow_non_fake_inputs = allowed
+        torch.clear_autocast_cache()  # it now holds casts of fake weights
+
+
+def _symbols(examples: list[Any]) -> list[Symbol]:
+    found: dict[sympy.Symbol, Symbol] = {}
+    for position, example in enumerate(examples):
+        numbers = [(example, "", 0)]
+        if isinstance(example, torch.Tensor) and example.layout == torch.strided:
+            numbers = [(n, part, d) for part in ("size", "stride") for d, n in enumerate(getattr(example, part)())]
+        for number, part, dim in numbers:
+            if isinstance(number, torch.SymInt) and isinstance(number.node.expr, sympy.Symbol):
+                found.setdefault(number.node.expr, Symbol(number.node.expr, position, part, dim))
+    return list(found.values())
+
+
+def _fresh(example: Any) -> Any:
+    """A leaf with a storage of its own."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    if type(example) is not private.FakeTensor or example.layout != torch.strided or example.is_conj():
+        raise Untraceable(f"an input or weight is not a plain dense tensor ({type(example).__name__}, {example.layout})")
+    with private.enable_python_dispatcher():
+        tensor = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+    return tensor.requires_grad_(example.requires_grad)
+
+
+def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outputs: list[torch.Tensor]) -> None:
+    with private.enable_python_dispatcher():
+        tangents = [torch.empty_like(output) if output.requires_grad else None for output in outputs]
+    trace.tangents = [None if tangent is None else recorder.add(tangent) for tangent in tangents]
+    roots = {at: output for at, output in enumerate(outputs) if output.requires_grad}
+    leaves = {at: a for at, a in enumerate(arguments) if isinstance(a, torch.Tensor) and a.requires_grad}
+    if not roots:
+        return
+    reached_from = _reached_from(roots, leaves)
+    recorder.records, recorder.module = trace.backward, ""
+    incoming = [tangent for tangent in tangents if tangent is not None]
+    with recorder, private.without_autocast(), torch.autograd.set_multithreading_enabled(False):
+        gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), incoming, allow_unused=True)
+    trace.gradients = [
+        Gradient(source, recorder.ref(gradient), reached_from[source])
+        for source, gradient in zip(leaves, gradients, strict=True)
+        if gradient is not None
+    ]
+
+
+def _reached_from(roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]) -> dict[int, frozenset[int]]:
+    """For each leaf, the outputs that autograd can reach it from."""
+    starts, ends = ({at: torch.autograd.graph.get_gradient_edge(t).node for at, t in d.items()} for d in (roots, leaves))
+    graph, pending = nx.DiGraph(), list(starts.values())
+    graph.add_nodes_from(pending)
+    while pending:
+        node = pending.pop()
+        following = [other for other, _ in node.next_functions if other is not None]
+        pending += [other for other in following if other not in graph]
+        graph.add_edges_from((node, other) for other in following)
+    reach = {at: nx.descendants(graph, start) | {start} for at, start in starts.items()}
+    return {source: frozenset(at for at in reach if end in reach[at]) for source, end in ends.items()}
+
+
+class _Interpreter(fx.Interpreter):
+    """Keeps track of the user's module and line, and runs the user's own checkpoints as plain code."""
+
+    def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        super().__init__(module)
+        self.recorder = recorder
+        self.extra_traceback = False
+        self.stack = ""
+        self.stack_of_autograd_node: dict[int | None, str] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        self.stack = node.meta.get("stack_trace") or ""
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        self.recorder.module = _module_name(paths[-1]) if paths else ""
+        first = private.next_sequence_number()
+        result = super().run_node(node)
+        for number in range(first, private.next_sequence_number()):
+            self.recorder.module_of_autograd_node.setdefault(number, self.recorder.module)
+            self.stack_of_autograd_node[number] = self.stack
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if private.inlined(target):
+            return _Interpreter(args[0], self.recorder).run(*args[1:])
+        return super().call_function(target, args, kwargs)
+
+
+def _module_name(path: str) -> str:
+    """`layer1.0.conv1` from Dynamo's source text, such as `getattr(L['forward'].__self__.layer1, '0').conv1`."""
+    words = re.findall(r"\w+", path)
+    noise = {"getattr", "L", "G", "forward", "__self__", "self", "_modules", "__dict__"}
+    return ".".join(word for word in words if word not in noise)

@@ -1,0 +1,126 @@
+"""Puts a Program under ordinary autograd, as a chain of Functions.
+
+Backward enters at `_Head`, which takes the outputs' gradients, and then passes through one `_Link` for each stage.
+A link returns the gradients that its stage finished, so hooks and DDP see them as early as they would in eager.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _runtime as runtime
+from .. import _torch_private as private
+from .._errors import CheckmateError
+from .program import Program
+
+
+class AutogradError(CheckmateError, RuntimeError):
+    """Eager raises a RuntimeError for the same faults."""
+
+
+class _Pass:
+    """What one forward leaves for its backward. The autograd nodes own it, and it owns none of them."""
+
+    def __init__(self, program: Program, inputs: list[Any], saved: list[Any]) -> None:
+        self.program = program
+        self.inputs = {source: inputs[source] for stage in program.stages for source in stage.sources}
+        self.versions = {source: private.version(tensor) for source, tensor in self.inputs.items()}
+        self.saved: list[Any] | None = saved
+        self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
+        self.running: Iterator[list[Any]] | None = None
+
+    def start(self, gradients: tuple[Tensor | None, ...]) -> None:
+        program = self.program
+        if torch.is_grad_enabled():
+            raise AutogradError(
+                "A planned model cannot be differentiated twice (create_graph=True). "
+                "Use checkmate_py.restore(model) for steps that need it, such as a gradient penalty."
+            )
+        if self.saved is None:
+            raise AutogradError(
+                "Trying to backward through a planned model a second time, after its saved values were freed. "
+                "Pass retain_graph=True to the first backward."
+            )
+        if self.output_versions != [private.version(self.saved[at]) for at in program.shared_saved]:
+            raise AutogradError(
+                "An output that backward needs has been modified by an inplace operation. Clone it before changing it."
+            )
+        saved = self.saved
+        if private.graph_is_retained():
+            saved = list(saved)
+            for at in program.overwritten_saved:
+                saved[at] = runtime.copy(saved[at], program.saved[at].whole.layout)
+        else:
+            self.saved = None
+        given = {
+            at: runtime.conform(gradient, value.whole.layout)
+            for at, (gradient, value) in enumerate(zip(gradients, program.graph.tangents, strict=True))
+            if gradient is not None and value is not None
+        }
+        self.running = program.backward(frozenset(given))(self.inputs, saved, list(given.values()))
+        private.after_backward(self.stop)
+
+    def advance(self, stage: int) -> list[Any]:
+        assert self.running is not None
+        try:
+            for source in self.program.stages[stage].sources:
+                if private.version(self.inputs[source]) != self.versions[source]:
+                    raise AutogradError(
+                        f"A weight, buffer or input of shape {list(self.inputs[source].shape)} that backward needs "
+                        "has been modified by an inplace operation since forward. Change it after backward."
+                    )
+            with private.without_autocast():
+                return next(self.running)
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        self.running = None
+        if self.saved is None:
+            self.inputs = {}
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: _Pass, stage: int, later: Tensor | None, *leaves: Tensor) -> Tensor:
+        ctx.work, ctx.stage = work, stage
+        return torch.empty(0, device=work.program.graph.device)
+
+    @staticmethod
+    def backward(ctx: Any, baton: Tensor) -> tuple[Any, ...]:
+        ready = ctx.work.advance(ctx.stage)
+        result = (None, None, baton if ctx.needs_input_grad[2] else None, *ready)
+        ready.clear()
+        return result
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, work: _Pass, outputs: list[Tensor], first_link: Tensor) -> tuple[Tensor, ...]:
+        ctx.work = work
+        ctx.set_materialize_grads(False)
+        pairs = zip(outputs, work.program.graph.tangents, strict=True)
+        ctx.mark_non_differentiable(*(output for output, tangent in pairs if tangent is None))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+        ctx.work.start(gradients)
+        return None, None, torch.empty(0, device=ctx.work.program.graph.device)
+
+
+def run_step(program: Program, inputs: list[Any]) -> list[Tensor]:
+    """Run forward, and return outputs whose backward runs the rest of the schedule."""
+    with torch.no_grad(), private.without_autocast():
+        outputs, saved = program.forward(inputs)
+        # New tensor objects on the same memory: a saved one with a grad_fn would close a reference cycle.
+        outputs = [output.detach() for output in outputs]
+    if not program.graph.gradients:
+        return outputs
+    work, link = _Pass(program, inputs, saved), None
+    for number, stage in reversed(list(enumerate(program.stages))):
+        link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in stage.gradients))
+    return list(_Head.apply(work, outputs, link))

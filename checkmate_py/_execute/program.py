@@ -1,0 +1,184 @@
+"""A schedule as two generated functions: one for forward, and a generator that runs backward in stages."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._graph import Call, Gradient, Graph, Node, Value
+from .._problem import Step
+from .codegen import Writer
+
+_FORWARD = "forward(x)"
+_BACKWARD = "backward(x, saved, tangents)"
+
+
+@dataclass(frozen=True)
+class _Run:
+    node: Node
+    call: Call
+    again: bool
+
+    @property
+    def reads(self) -> list[Value]:
+        """A later run of a batch norm is not given the running statistics."""
+        if self.again and self.call.args_again is not None:
+            return list(Call("", None, self.call.args_again).reads)
+        return list(self.call.reads)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Steps of backward, after which `gradients` go to autograd. `sources` are the graph inputs that they read."""
+
+    runs: list[_Run]
+    gradients: list[Gradient]
+    sources: list[int]
+
+
+class Program:
+    """`steps` must have passed the simulator. They only pick among the graph's own calls."""
+
+    def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
+        self.graph = graph
+        calls = {(node.name, call.name): (node, call) for node in graph.nodes for call in node.calls}
+        runs, seen = [], set()
+        for step in steps:
+            runs.append(_Run(*calls[step], again=step[0] in seen))
+            seen.add(step[0])
+        turn = next(at for at, run in enumerate(runs) if run.node is graph.boundary)
+        backward = runs[turn + 1 :]
+        self.stages = _stages(backward, graph.gradients)
+        tangents = set(graph.boundary.calls[0].outputs)
+        wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
+        self.saved = [value for value in wanted if value not in tangents and value.layout is not None]
+        self.overwritten_saved = [at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)]
+        outputs = {ref.value for ref in graph.outputs}
+        self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
+        self._forward_writer = self._write_forward(runs[:turn])
+        self.forward: Callable[[list[Any]], tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
+        self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
+
+    def backward(self, used_outputs: frozenset[int]) -> Callable[..., Iterator[list[Any]]]:
+        """Backward for the outputs that were given a gradient. It yields each stage's gradients."""
+        if used_outputs not in self._backwards:
+            self._backwards[used_outputs] = self._write_backward(used_outputs).build(_BACKWARD)
+        return self._backwards[used_outputs]
+
+    def listing(self) -> str:
+        every_output = frozenset(at for at, value in enumerate(self.graph.tangents) if value is not None)
+        return f"{self._forward_writer.listing(_FORWARD)}\n\n{self._write_backward(every_output).listing(_BACKWARD)}"
+
+    def _write_forward(self, runs: list[_Run]) -> Writer:
+        writer = Writer()
+        kept = {*self.saved, *(ref.value for ref in self.graph.outputs)}
+        _write_runs(writer, runs, kept, absent=set())
+        writer.line(f"return {writer.expression(self.graph.outputs) if self.graph.outputs else '[]'}, "
+                    f"{writer.variables(self.saved)}")  # fmt: skip
+        return writer
+
+    def _write_backward(self, used_outputs: frozenset[int]) -> Writer:
+        tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
+        stages, absent = self._without_unused(tangents, used_outputs)
+        live_after, live = [], dict[Value, None]()
+        for runs, gradients in reversed(stages):
+            live_after.append(set(live))
+            live = _live_before(runs, {*live, *(g.ref.value for g in gradients if g is not None)})
+
+        writer = Writer()
+        given = [*self.saved, *(tangents[at] for at in sorted(used_outputs))]
+        writer.line(f"{writer.variables(given)} = saved + tangents")
+        writer.line("saved.clear(), tangents.clear()")
+        writer.free(value for value in given if value not in live)
+        for (runs, gradients), kept in zip(stages, reversed(live_after), strict=True):
+            ready = [gradient.ref for gradient in gradients if gradient is not None]
+            _write_runs(writer, runs, kept | {ref.value for ref in ready}, absent)
+            for ref in ready:
+                if ref.value in absent:
+                    writer.line(f"{writer.variable(ref.value)} = zeros({writer.constant(ref.value.layout)})")
+            # Autograd copies a gradient that anything else refers to, so the only reference goes in the list.
+            writer.line(f"ready = [{', '.join(writer.expression(g and g.ref) for g in gradients)}]")
+            writer.free(ref.value for ref in ready if ref.value not in kept)
+            writer.line("yield ready")
+        return writer
+
+    def _without_unused(
+        self, tangents: dict[int, Value], used_outputs: frozenset[int]
+    ) -> tuple[list[tuple[list[_Run], list[Gradient | None]]], set[Value]]:
+        """The stages less the work for outputs that got no gradient, and the values that are then never made.
+
+        As in eager, a step whose incoming gradients are all absent does not run, and others see zeros.
+        """
+        flowing = set(tangents.values())
+        absent = {value for at, value in tangents.items() if at not in used_outputs}
+        skipped = set()
+        for run in (run for stage in self.stages for run in stage.runs):
+            incoming = [value for value in run.call.inputs if value in flowing]
+            made = [value for value in run.call.outputs if value.layout is not None]
+            if incoming:
+                flowing.update(made)
+                if absent.issuperset(incoming):
+                    absent.update(made)
+                    skipped.add(id(run))
+
+        stages, needed = [], set[Value]()
+        for stage in reversed(self.stages):
+            gradients = [gradient if gradient.outputs & used_outputs else None for gradient in stage.gradients]
+            needed.update(gradient.ref.value for gradient in gradients if gradient is not None)
+            runs = []
+            for run in reversed(stage.runs):
+                has_effect = run.call.token is not None and not run.again
+                if id(run) not in skipped and (has_effect or needed.intersection(run.call.outputs)):
+                    needed.difference_update(run.call.outputs)
+                    needed.update(run.call.inputs)
+                    runs.append(run)
+            stages.append((runs[::-1], gradients))
+        return stages[::-1], absent
+
+
+def _live_before(runs: list[_Run], live_after: set[Value]) -> dict[Value, None]:
+    """In a repeatable order, so that the generated text is the same each time."""
+    live = dict.fromkeys(sorted(live_after, key=lambda value: value.name))
+    for run in reversed(runs):
+        for value in run.call.outputs:
+            live.pop(value, None)
+        live.update(dict.fromkeys(run.call.inputs))
+    return live
+
+
+def _is_overwritten(value: Value, runs: list[_Run]) -> bool:
+    first = next((run.call for run in runs if run.call.overwrites is value or value in run.call.outputs), None)
+    return first is not None and first.overwrites is value
+
+
+def _write_runs(writer: Writer, runs: list[_Run], kept: set[Value], absent: set[Value]) -> None:
+    """Each value is freed after its last reading."""
+    live, dead_after = set(kept) - absent, []
+    for run in reversed(runs):
+        dead_after.append([value for value in (*run.call.inputs, *run.call.outputs) if value not in live])
+        live = live.difference(run.call.outputs).union(run.call.inputs) - absent
+    for run, dead in zip(runs, reversed(dead_after), strict=True):
+        where = f" in {run.node.module}" if run.node.module else ""
+        writer.comment(f"{run.node.name}{where}: {run.call.name}{' (again)' if run.again else ''}")
+        for value in run.call.inputs:
+            if value in absent:
+                writer.line(f"{writer.variable(value)} = zeros({writer.constant(value.layout)})")
+        writer.call(run.call, run.again)
+        writer.free(dead)
+
+
+def _stages(runs: list[_Run], gradients: list[Gradient]) -> list[Stage]:
+    """A gradient is handed over once neither it nor its input is read again: a hook may change both."""
+    last = {value.source if value.source is not None else value: at for at, run in enumerate(runs)
+            for value in (*run.reads, *run.call.outputs)}  # fmt: skip
+    due: dict[int, list[Gradient]] = {}
+    for gradient in gradients:
+        due.setdefault(max(last.get(gradient.ref.value, -1), last.get(gradient.source, -1)) + 1, []).append(gradient)
+    if due:
+        due[len(runs)] = due.pop(max(due))  # any steps after the last gradient go with it
+    stages, start = [], 0
+    for end in sorted(due):
+        part = runs[start:end]
+        sources = sorted({value.source for run in part for value in run.reads if value.source is not None})
+        stages.append(Stage(part, due[end], sources))
+        start = end
+    return stages

@@ -1,0 +1,76 @@
+"""From a graph and its measurements to the torch-free Problem."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ._device import backend
+from ._errors import CheckmateError
+from ._graph import Call, Graph, Node, Value
+from ._problem import Op, Problem, Step, Variant
+from ._profile import Measurement, Profiler
+from ._progress import progress_bar
+
+# A variant must win by this share to count as faster than eager's. Less than that is noise.
+_CLEAR_WIN = 0.03
+# Room for a scalar loss and its gradient, which a caller makes outside the model.
+_SCALARS, _SCALAR_BYTES = 2, 8
+
+
+def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None) -> Problem:
+    """With `only`, just those variants are measured, and for memory alone: enough to check a schedule."""
+    builder = _Builder(graph, timed=only is None)
+    ops = []
+    with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
+        for node in graph.nodes:
+            calls = [call for call in node.calls if only is None or (node.name, call.name) in only]
+            variants = builder.variants(node, calls) if calls else ()
+            if only is None and not variants and not node.optional:
+                raise CheckmateError(
+                    f"{node.name}{f' in {node.module}' if node.module else ''} does not fit in the device's memory "
+                    "even on its own. Use a smaller batch, or free some memory."
+                )
+            if variants or not node.optional:
+                ops.append(Op(node.name, variants, node.once, node.optional, node.kind, node.module))
+            bar.update()
+    values = {value.name: builder.size(value) for node in graph.nodes for value in node.calls[0].outputs}
+    results = tuple(value.name for value in graph.results)
+    return Problem(name, values, results, tuple(ops), backend(graph.device).name())
+
+
+class _Builder:
+    def __init__(self, graph: Graph, timed: bool) -> None:
+        self.graph, self.backend = graph, backend(graph.device)
+        self.profiler = Profiler(graph.device, timed)
+
+    def _raw_size(self, value: Value) -> int:
+        if value.layout is None or value.layout.device != self.graph.device:
+            return 0
+        return self.profiler.real_layouts.get(value, value.layout).nbytes
+
+    def size(self, value: Value) -> int:
+        return self.backend.block_bytes(self._raw_size(value))
+
+    def variants(self, node: Node, calls: list[Call]) -> tuple[Variant, ...]:
+        if node is self.graph.boundary:
+            # An incoming gradient with other strides than the trace's is copied.
+            measured: list[Measurement | None] = [Measurement(2 * sum(map(self._raw_size, calls[0].outputs)), 0.0)]
+        else:
+            measured = self.profiler.measure(node, calls)
+        found = [self._variant(call, m) for call, m in zip(calls, measured, strict=True) if m is not None]
+        return tuple(_without_noise(variant, found[0]) for variant in found)
+
+    def _variant(self, call: Call, measurement: Measurement) -> Variant:
+        new_bytes = sum(map(self._raw_size, call.outputs)) - (self._raw_size(call.overwrites) if call.overwrites else 0)
+        workspace = self.backend.block_bytes(max(measurement.peak_bytes - new_bytes, 0))
+        workspace += _SCALARS * self.backend.block_bytes(_SCALAR_BYTES)
+        if call.generator_state is not None:
+            workspace += self.size(call.generator_state)  # a replay sets the present state aside
+        inputs, outputs = (tuple(value.name for value in values) for values in (call.inputs, call.outputs))
+        overwrites = call.overwrites.name if call.overwrites else None
+        return Variant(call.name, inputs, outputs, measurement.time_s, workspace, overwrites, call.family)
+
+
+def _without_noise(variant: Variant, eager: Variant) -> Variant:
+    if eager.time * (1 - _CLEAR_WIN) < variant.time < eager.time:
+        return replace(variant, time=eager.time)
+    return variant

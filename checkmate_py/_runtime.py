@@ -1,0 +1,67 @@
+"""The small functions that graphs and generated code call between ops."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _torch_private as private
+from ._device import backend
+from ._graph import Layout
+
+
+def blank(layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
+
+
+def zeros(layout: Layout) -> torch.Tensor:
+    return blank(layout).zero_()
+
+
+def copy(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A copy of a value's bytes, seen through another layout of the same size."""
+    new = blank(layout)
+    length = layout.nbytes // layout.dtype.itemsize
+    new.as_strided((length,), (1,)).copy_(tensor.as_strided((length,), (1,)))
+    return new
+
+
+def view(base: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return base.as_strided(layout.size, layout.stride, base.storage_offset() + layout.offset)
+
+
+def reinterpret(base: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A view with another dtype, or one that is conjugated or negated."""
+    offset = base.storage_offset() * base.element_size() // layout.dtype.itemsize + layout.offset
+    tensor = torch.empty(0, dtype=layout.dtype, device=layout.device)
+    tensor.set_(base.untyped_storage(), offset, layout.size, layout.stride)
+    tensor = tensor.conj() if layout.conj else tensor
+    return private.negative_view(tensor) if layout.neg else tensor
+
+
+def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
+    """Give a kernel's output the layout that the trace predicted, and no larger a storage.
+
+    Views and the budget rely on both. Outputs of another shape or dtype are a kernel's private notes to its
+    backward, and stay as they are.
+    """
+    if tensor is None or tensor.shape != layout.size or tensor.dtype != layout.dtype:
+        return tensor
+    if tensor.untyped_storage().nbytes() == layout.nbytes and not tensor.is_conj():
+        if tensor.stride() == layout.stride:
+            return tensor
+        if layout.same_order(Layout(layout.size, tensor.stride(), layout.dtype, layout.device)):
+            return view(tensor, layout)
+    return blank(layout).copy_(tensor)
+
+
+def generator_state(device: torch.device) -> torch.Tensor:
+    return backend(device).generator_state()
+
+
+def replay(state: torch.Tensor, device: torch.device, function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """Draw again what was drawn from `state`, and leave the generator where it is."""
+    target = backend(device)
+    with target.generator_kept():
+        target.set_generator_state(state)
+        return function(*args, **kw)

@@ -1,0 +1,174 @@
+"""Every use of PyTorch's private APIs, so that a new release of it is checked against one file."""
+
+import contextlib
+import logging
+import traceback
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import profiler_legacy
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+__all__ = [
+    "FakeTensor", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "keystr",
+    "tree_flatten_with_path", "tree_leaves", "tree_map_only",
+]  # fmt: skip
+
+MOST_TRACES = 128
+
+TRACING_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+_LOGGER_METHODS = ("debug", "info", "warning", "error", "exception", "log", "warning_once", "info_once")
+
+
+# Dynamo
+
+
+def dynamo_settings() -> Any:
+    """A context in which models are traced. The user's own settings come back when it ends."""
+    methods = {getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name)}
+    return torch._dynamo.config.patch(
+        ignore_logger_methods=methods | set(torch._dynamo.config.ignore_logger_methods),
+        skip_nnmodule_hook_guards=False,  # a hook that is added later must be noticed
+        specialize_float=True,
+        allow_unspec_int_on_nn_module=True,
+        recompile_limit=MOST_TRACES,
+        suppress_errors=False,
+    )
+
+
+def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps graphs and limits by code object, what it learnt of sizes by name, and both alive in globals."""
+    assert isinstance(function, types.FunctionType)
+    name = f"{function.__name__}_{uuid.uuid4().hex}"
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, dict(function.__globals__), name, None, function.__closure__)
+
+
+def dynamo_is_off() -> bool:
+    stance = torch._dynamo.eval_frame._stance.stance
+    return bool(torch._dynamo.config.disable) or stance in ("force_eager", "eager_on_recompile", "eager_then_compile")
+
+
+def is_trace_limit(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def user_stack(error: BaseException) -> list[traceback.FrameSummary]:
+    return list(getattr(error, "real_stack", None) or [])
+
+
+def backend_error(error: BaseException) -> BaseException | None:
+    return getattr(error, "inner_exception", None)
+
+
+def fake_mode() -> Any:
+    """Inside a Dynamo back end: the mode whose size guards Dynamo will install."""
+    return torch._guards.TracingContext.get().fake_mode
+
+
+def inlined(target: Any) -> bool:
+    """Wrappers whose first argument is a graph that can simply be run."""
+    return isinstance(target, HigherOrderOperator) and target.name() in ("tag_activation_checkpoint", "wrap")
+
+
+# Ops and tensors
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def op_name(op: Any) -> str:
+    """`add` for aten.add.Tensor, and a plain function's own name."""
+    return str(op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.__name__)
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[list[Any]]:
+    """Lift the user's dispatch modes: under one, Dynamo would skip the model and run it eagerly."""
+    if not torch._C._len_torch_dispatch_stack():
+        yield []
+        return
+    with _disable_current_modes() as modes:
+        yield modes
+
+
+@contextlib.contextmanager
+def modes_put_back(modes: list[Any]) -> Iterator[None]:
+    dispatch = torch.utils._python_dispatch
+    for mode in reversed(modes):
+        dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            dispatch._pop_mode()
+
+
+# Autograd
+
+
+def next_sequence_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_sequence_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def graph_is_retained() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# The profiler
+
+
+def profiler_is_on() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[int]:
+    """The bytes that this thread takes from (+) and gives to (-) the CPU allocator, in order.
+
+    The legacy profiler's state belongs to one thread, so it can run on another beside the user's own profiler.
+    """
+    config = torch._C._profiler.ProfilerConfig(
+        profiler_legacy.ProfilerState.CPU, False, True, False, False, False, torch._C._profiler._ExperimentalConfig()
+    )
+    torch._C._autograd._enable_profiler_legacy(config)
+    try:
+        work()
+    finally:
+        threads = torch._C._autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]

@@ -1,0 +1,65 @@
+"""Pointwise ops that write over one of their inputs. The kernels are the same, so the bits are too."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .. import _torch_private as private
+from .._graph import Call, Node, Ref, Value
+from .._ops import twin_of
+from .registry import Context, variants
+
+aten = torch.ops.aten
+
+# Pointwise, though not tagged so in every supported release.
+_UNTAGGED = {
+    "elu", "elu_backward", "gelu", "gelu_backward", "hardsigmoid", "hardsigmoid_backward", "hardswish", "hardtanh",
+    "hardtanh_backward", "leaky_relu", "leaky_relu_backward", "masked_fill", "mish", "silu", "silu_backward",
+    "softplus", "softplus_backward", "threshold", "threshold_backward",
+}  # fmt: skip
+
+
+def can_overwrite(ref: Ref, output: Value, call: Call, context: Context) -> bool:
+    """The output fits exactly where the input lies, and the call sees that storage through no other layout."""
+    wanted = output.whole.layout
+    ours = ref.value.source is None and ref.value not in context.results
+    return (
+        ours
+        and context.maker[ref.value].kind != "boundary"
+        and ref.covers
+        and ref.layout.numel > 1
+        and (ref.layout.dtype, ref.layout.device) == (wanted.dtype, wanted.device)
+        and ref.layout.same_order(wanted)
+        and all(other == ref for other in call.refs if other.value is ref.value)
+    )
+
+
+@variants("in-place")
+def pointwise_in_place(node: Node, context: Context) -> Iterator[Call]:
+    call = next((call for call in node.calls if call.name == "default"), node.calls[0])
+    op: Any = call.function
+    if not isinstance(op, private.OpOverload) or call.updates or len(call.returns) != 1 or call.token is not None:
+        return
+    name, (output,) = private.op_name(op), call.returns
+    if output is None or op.namespace != "aten" or not (torch.Tag.pointwise in op.tags or name in _UNTAGGED):
+        return
+    taken = {other.overwrites for other in node.calls}
+    for position, ref in enumerate(call.args):
+        if not isinstance(ref, Ref) or ref.value in taken or not can_overwrite(ref, output, call, context):
+            continue
+        writing = call.with_refs(lambda other, old=ref: output.whole if other == old else other)  # type: ignore[misc]
+        if position == 0 and (twin := twin_of(op, f"{name}_")) is not None:
+            writing = replace(writing, function=twin)
+        elif (twin := twin_of(op, name, out=True)) is not None and torch.Tag.generated not in twin.tags:
+            writing = replace(writing, function=twin, kwargs={**call.kwargs, _out_name(twin): output.whole})
+        else:
+            continue
+        taken.add(ref.value)
+        label = f"in-place-{position}" if position else "in-place"
+        yield replace(writing, name=label, returns=(), updates=((ref.value, output),), overwrites=ref.value)
+
+
+def _out_name(op: Any) -> str:
+    return next(argument.name for argument in private.schema(op).arguments if argument.is_out)

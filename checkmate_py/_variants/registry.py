@@ -1,0 +1,76 @@
+"""The registry of variants, and the pass that applies it to a graph."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .._graph import Call, Graph, Node, Value
+from .decisions import keep_decisions
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a provider may know beyond its own node."""
+
+    maker: dict[Value, Node]
+    readers: dict[Value, list[Node]]
+    results: set[Value]
+
+    def read_in_backward(self, value: Value) -> bool:
+        return any(node.kind == "backward" for node in self.readers.get(value, ()))
+
+
+Provider = Callable[[Node, Context], Iterable[Call | Node]]
+"""Yields further calls for the node, and optional nodes that make or remake values for them."""
+
+Split = Callable[[Node], list[Node]]
+"""Returns nodes that together do exactly what the node does."""
+
+PROVIDERS: dict[str, tuple[Provider, str, tuple[Any, ...]]] = {}
+_SPLITS: dict[Any, Split] = {}
+
+
+def variants(family: str, *ops: Any) -> Callable[[Provider], Provider]:
+    """Register a provider for nodes of these ops, or for all nodes. That also enrols it in the shared test."""
+
+    def register(provider: Provider) -> Provider:
+        PROVIDERS[provider.__name__] = provider, family, ops
+        return provider
+
+    return register
+
+
+def splits(op: Any) -> Callable[[Split], Split]:
+    def register(split: Split) -> Split:
+        _SPLITS[op] = split
+        return split
+
+    return register
+
+
+def add_variants(graph: Graph, exact: bool) -> None:
+    """With `exact`, only calls that give eager's bits are added."""
+    graph.nodes = [part for n in graph.nodes for part in _SPLITS.get(n.calls[0].function, lambda n: [n])(n)]
+    context = Context({}, defaultdict(list), set(graph.results))
+    for node in graph.nodes:
+        context.maker.update(dict.fromkeys(node.calls[0].outputs, node))
+        for value in node.calls[0].inputs:
+            context.readers[value].append(node)
+
+    # An optional node is listed right after the node that makes its input, which is where it first pays.
+    following: dict[Node, list[Node]] = defaultdict(list)
+    anchor = dict(context.maker)
+    for node in graph.nodes:
+        functions = [call.function for call in node.calls]
+        for provider, family, ops in PROVIDERS.values():
+            for offer in list(provider(node, context)) if not ops or any(op in functions for op in ops) else ():
+                if isinstance(offer, Node):
+                    offer.calls = [replace(call, family=family) for call in offer.calls]
+                    after = anchor[offer.calls[0].inputs[0]]
+                    following[after].append(offer)
+                    anchor.update({value: after for value in offer.calls[0].outputs if value not in anchor})
+                elif offer.exact or not exact:
+                    node.calls.append(replace(offer, family=offer.family or family))
+    keep_decisions(graph, context.readers)
+    graph.nodes = [part for node in graph.nodes for part in (node, *following[node])]

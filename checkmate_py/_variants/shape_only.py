@@ -1,0 +1,38 @@
+"""Pooling's backward, without holding the input that it takes only for its shape."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._graph import Call, Layout, Node
+from .._runtime import blank
+from .registry import Context, variants
+
+aten = torch.ops.aten
+
+
+@variants(
+    "shape-only",
+    aten.max_pool2d_with_indices_backward.default,
+    aten.max_pool3d_with_indices_backward.default,
+    aten.adaptive_max_pool2d_backward.default,
+    aten.adaptive_max_pool3d_backward.default,
+    aten.avg_pool2d_backward.default,
+    aten.avg_pool3d_backward.default,
+    aten._adaptive_avg_pool2d_backward.default,
+    aten._adaptive_avg_pool3d_backward.default,
+)
+def pooling_without_input(node: Node, context: Context) -> Iterator[Call]:
+    call = node.calls[0]
+    grad, x, *rest = call.args
+    if x.value.source is None:
+        yield replace(call, name="shape-only", function=with_stand_in, args=(call.function, grad, x.layout, *rest))
+
+
+def with_stand_in(backward: Any, grad: Tensor, layout: Layout, *rest: Any) -> Tensor:
+    """Kernels choose a memory format by the input's strides, so only a contiguous input can shrink to one element."""
+    stand_in = grad.new_empty(()).expand(layout.size) if layout.is_contiguous else blank(layout)
+    return backward(grad, stand_in, *rest)
