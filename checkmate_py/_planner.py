@@ -212,7 +212,9 @@ class Planner:
             )
         smaller = [spec.shape for spec in schedule.inputs] != [spec.shape for spec in case.inputs]
         if not (same_weights and smaller and self._loaded_has_matched):
-            cause = "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
+            cause = (
+                "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
+            )
             raise CheckmateError(
                 f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for {cause}: its "
                 f"graph is not that of this {case.name}. Plan again for this model, or pass a budget instead."

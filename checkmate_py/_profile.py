@@ -103,7 +103,9 @@ class Profiler:
                     raise
                 log.warning("The variant %s of %s does not fit in memory, and is left out.", call.name, call.function)
         times = self._times(steps) if self._timed else dict.fromkeys(steps, 0.0)
-        return [Measurement(memory[at][0], times[at], memory[at][1]) if at in steps else None for at in range(len(calls))]
+        return [
+            Measurement(memory[at][0], times[at], memory[at][1]) if at in steps else None for at in range(len(calls))
+        ]
 
     def _memory(self, call: Call, step: Callable[[], list[Any]]) -> tuple[int, dict[str, list[Any]]]:
         surprises = {}

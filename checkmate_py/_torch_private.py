@@ -53,6 +53,11 @@ def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     return types.FunctionType(code, dict(function.__globals__), name, None, function.__closure__)
 
 
+def silence_fake_errors(when: Callable[[], bool]) -> None:
+    """Fake tensors log a traceback for each error that they also raise."""
+    logging.getLogger("torch._subclasses.fake_tensor").addFilter(lambda record: not (record.exc_info and when()))
+
+
 def dynamo_is_off() -> bool:
     stance = torch._dynamo.eval_frame._stance.stance
     return bool(torch._dynamo.config.disable) or stance in ("force_eager", "eager_on_recompile", "eager_then_compile")
@@ -144,7 +149,7 @@ def running_sequence_number() -> int | None:
 
 
 def graph_is_retained() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())  # type: ignore[attr-defined]
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 def after_backward(callback: Callable[[], None]) -> None:

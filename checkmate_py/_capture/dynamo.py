@@ -28,6 +28,9 @@ def is_capturing() -> bool:
     return bool(getattr(_thread, "calls", None))
 
 
+private.silence_fake_errors(is_capturing)
+
+
 class Capture:
     def __init__(self, forward: Callable[..., Any], model_name: str) -> None:
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
@@ -88,6 +91,8 @@ def _switched_off() -> CheckmateError:
 
 def _reason(message: str) -> str:
     """The headline and explanation of Dynamo's long message."""
+    if op_error := re.search(r"failed to run FX node.*: got \w+\(['\"](.+)['\"]\)", message):
+        return f"an op rejects its arguments ({op_error[1].rstrip('.')})"
     headline = message.strip().partition("\n")[0]
     explanation = re.search(r"Explanation: (.+)", message)
     return f"{headline.rstrip('.')}. {explanation[1]}" if explanation else headline

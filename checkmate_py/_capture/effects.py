@@ -30,7 +30,9 @@ class Effects:
         for value in node.calls[0].reads:
             if value not in touched:
                 before += self.snapshot(value, node.kind)
-        node.calls = [call.with_refs(lambda ref: ref if ref.value in touched else self._past(ref)) for call in node.calls]
+        node.calls = [
+            call.with_refs(lambda ref: ref if ref.value in touched else self._past(ref)) for call in node.calls
+        ]
         for value in touched:
             self._snapshots.pop(value, None)
 
@@ -62,7 +64,9 @@ class Effects:
 
     def end_forward(self, boundary: Node) -> None:
         self._start = (Value(None),)
-        boundary.calls = [replace(c, waits_for=(*c.waits_for, *self.tokens()), token=self._start[0]) for c in boundary.calls]
+        boundary.calls = [
+            replace(c, waits_for=(*c.waits_for, *self.tokens()), token=self._start[0]) for c in boundary.calls
+        ]
         self._last.clear()
 
     def tokens(self) -> tuple[Value, ...]:
@@ -93,5 +97,7 @@ def _is_random(record: Record) -> bool:
     if torch.Tag.nondeterministic_seeded not in record.op.tags:
         return False
     arguments = private.schema(record.op).arguments
-    given = {a.name: a.default_value for a in arguments} | dict(zip((a.name for a in arguments), record.args, strict=False))
+    given = {a.name: a.default_value for a in arguments} | dict(
+        zip((a.name for a in arguments), record.args, strict=False)
+    )
     return (given | record.kwargs).get("dropout_p") != 0

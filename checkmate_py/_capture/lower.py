@@ -60,7 +60,9 @@ def _hand_over(value: Value, output: Value) -> Node:
     return Node("output", "forward", [replace(copy, name="default", overwrites=value), copy], once=True)
 
 
-def _own_gradients(gradients: list[Gradient], inputs: list[torch.Tensor | None], backward: list[Node]) -> list[Gradient]:
+def _own_gradients(
+    gradients: list[Gradient], inputs: list[torch.Tensor | None], backward: list[Node]
+) -> list[Gradient]:
     """Autograd takes over a gradient that has its input's layout and a storage to itself, and copies any other.
 
     Those copies become nodes, so that the budget counts them.

@@ -86,7 +86,8 @@ class Trace:
             if isinstance(item, Value):
                 return value(item)
             if isinstance(item, Record):
-                return Record(item.op, *bound((item.args, item.kwargs, item.returns, item.writes)), item.module)
+                args, kwargs, returns, writes = bound((item.args, item.kwargs, item.returns, item.writes))
+                return Record(item.op, args, kwargs, returns, writes, item.module)
             if isinstance(item, Gradient):
                 return replace(item, ref=leaf(item.ref))
             return number(item) if isinstance(item, sympy.Basic) else item

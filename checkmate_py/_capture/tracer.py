@@ -90,7 +90,9 @@ def _fresh(example: Any) -> Any:
     if not isinstance(example, torch.Tensor):
         return example
     if type(example) is not private.FakeTensor or example.layout != torch.strided or example.is_conj():
-        raise Untraceable(f"an input or weight is not a plain dense tensor ({type(example).__name__}, {example.layout})")
+        raise Untraceable(
+            f"an input or weight is not a plain dense tensor ({type(example).__name__}, {example.layout})"
+        )
     with private.enable_python_dispatcher():
         tensor = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
     return tensor.requires_grad_(example.requires_grad)
@@ -118,7 +120,9 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
 
 def _reached_from(roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]) -> dict[int, frozenset[int]]:
     """For each leaf, the outputs that autograd can reach it from."""
-    starts, ends = ({at: torch.autograd.graph.get_gradient_edge(t).node for at, t in d.items()} for d in (roots, leaves))
+    starts, ends = (
+        {at: torch.autograd.graph.get_gradient_edge(t).node for at, t in d.items()} for d in (roots, leaves)
+    )
     graph, pending = nx.DiGraph(), list(starts.values())
     graph.add_nodes_from(pending)
     while pending:

@@ -1,0 +1,1 @@
+"""The command line. It only combines the library's stages."""

@@ -17,7 +17,7 @@ from .task import Clock, in_background
 
 _STAGES = 24
 _MOVES_PER_OP = 1500
-_MOST_MOVES = 1_500_000
+_LEAST_MOVES, _MOST_MOVES = 120_000, 1_500_000
 _PROGRAM_TIME_S = 10
 
 
@@ -37,7 +37,7 @@ def least_memory(problem: Problem, clock: Clock) -> Plan | None:
 
 def _descend(index: Index, seed: Plan, chain: int, clock: Clock) -> Plan:
     floor = least_peak(index)
-    moves = min(_MOVES_PER_OP * len(index.of_op), _MOST_MOVES) // _STAGES
+    moves = min(max(_MOVES_PER_OP * len(index.of_op), _LEAST_MOVES), _MOST_MOVES) // _STAGES
     search = Search(index, seed, index.peak(seed), chain)
     for stage in range(_STAGES):
         clock.left_s()

@@ -6,6 +6,7 @@ sample that matrix is the input itself, and there is no workspace.
 
 import itertools
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -72,8 +73,10 @@ def _fold(patches: Tensor, out: Tensor, kernel: torch.Size, positions: torch.Siz
     windows = _windows(padded, kernel, positions, how)
     patches = patches.view(windows.shape)
     for place in itertools.product(*map(range, kernel)):
-        windows[(slice(None), *place)].add_(patches[(slice(None), *place)])
-    out.copy_(padded[(..., *(slice(padding, padding + n) for n, padding in space))])
+        at: tuple[Any, ...] = (slice(None), *place)
+        windows[at].add_(patches[at])
+    inside: tuple[Any, ...] = (..., *(slice(padding, padding + n) for n, padding in space))
+    out.copy_(padded[inside])
 
 
 def weight_gradient(

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._graph import Call, Graph, Node, Value
 from .decisions import keep_decisions
@@ -27,7 +27,14 @@ Provider = Callable[[Node, Context], Iterable[Call | Node]]
 Split = Callable[[Node], list[Node]]
 """Returns nodes that together do exactly what the node does."""
 
-PROVIDERS: dict[str, tuple[Provider, str, tuple[Any, ...]]] = {}
+
+class Entry(NamedTuple):
+    provider: Provider
+    family: str
+    ops: tuple[Any, ...]
+
+
+PROVIDERS: dict[str, Entry] = {}
 _SPLITS: dict[Any, Split] = {}
 
 
@@ -35,7 +42,7 @@ def variants(family: str, *ops: Any) -> Callable[[Provider], Provider]:
     """Register a provider for nodes of these ops, or for all nodes. That also enrols it in the shared test."""
 
     def register(provider: Provider) -> Provider:
-        PROVIDERS[provider.__name__] = provider, family, ops
+        PROVIDERS[provider.__name__] = Entry(provider, family, ops)
         return provider
 
     return register

@@ -47,7 +47,9 @@ def weight_gradient_in_slices(
 ) -> tuple[Tensor, Tensor | None]:
     total = None
     for grad_part, x_part in zip(grad.chunk(count), x.chunk(count), strict=True):
-        part = aten.convolution_backward.default(grad_part, x_part, weight, None, *how.arguments, (False, True, False))[1]
+        part = aten.convolution_backward.default(grad_part, x_part, weight, None, *how.arguments, (False, True, False))[
+            1
+        ]
         total = part.to(sum_dtype(part)) if total is None else total.add_(part)
         del part
     assert total is not None

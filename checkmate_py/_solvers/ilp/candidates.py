@@ -31,7 +31,8 @@ def stages(index: Index) -> list[Candidate]:
 
 def around(index: Index, plan: Plan, size: int, rng: random.Random) -> list[Candidate]:
     """The plan with about `size` values set free: their steps may change or go, and new steps may remake them."""
-    touching, gaps = defaultdict(list), []
+    touching: dict[int, list[int]] = defaultdict(list)
+    gaps = []
     for at, c in enumerate(plan):
         for value in index.choices[c].inputs:
             if index.sizes[value] and at - touching[value][-1] > 3:

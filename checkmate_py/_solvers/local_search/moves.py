@@ -39,7 +39,7 @@ def _crowded_position(t: Tables) -> int:
 
 @compiled
 def _depth(t: Tables) -> int:
-    return below(t, 1 << below(t, 5))
+    return below(t, 2 << below(t, 5))
 
 
 @compiled

@@ -83,7 +83,7 @@ def _early_position(t: Tables, variant: int, position: int) -> int:
 
 @compiled
 def supply(t: Tables, value: int, reader: int, depth: int) -> bool:
-    """Make `value` for the step `reader`, and up to `depth` levels of what that needs."""
+    """Make `value` for the step `reader`, and up to `depth` / 2 levels of what that needs."""
     position = end_position(t) if reader == END else t.position[reader]
     variant = _pick_producer(t, value, position)
     may_repeat = t.runs[t.op[variant]] < t.most_runs[t.op[variant]]
@@ -107,16 +107,19 @@ def supply(t: Tables, value: int, reader: int, depth: int) -> bool:
 
 @compiled
 def _recompute_inputs(t: Tables, step: int, depth: int) -> None:
-    """Recompute the large inputs that only this step would keep alive."""
+    """Recompute the large inputs that only this step would keep alive.
+
+    Each level takes two off `depth`. Its lowest bit says whether a value that was in use just before counts too.
+    """
     variant, made = t.variant[step], 0
     for k in range(t.touch_start[2 * variant + 1], t.touch_start[2 * variant + 2]):
         made += t.size[t.touch[k]]
     for k in range(t.touch_start[2 * variant], t.touch_start[2 * variant + 1]):
         value = t.touch[k]
         before = event_at(t, value, find(t, value, t.position[step]) - 1)
-        distant = before != NOTHING and t.position[step] - t.position[before >> 2] > SLOTS // 2
+        distant = before != NOTHING and t.position[step] - t.position[before >> 2] > (1 if depth & 1 else SLOTS // 2)
         if distant and 8 * t.size[value] > made and not read_after(t, value, step) and below(t, 8):
-            supply(t, value, step, depth - 1)
+            supply(t, value, step, depth - 2)
 
 
 @compiled
@@ -157,9 +160,10 @@ def _mend(t: Tables, value: int) -> None:
         before, event = event_at(t, value, at - 1), t.events[at]
         if reads(event) and not leaves_value(before):
             harmless = NOTHING if before == NOTHING else t.harmless[t.variant[before >> 2]]
-            if harmless != NOTHING:
+            supplied = (harmless == NOTHING or below(t, 8) == 0) and supply(t, value, event >> 2, below(t, 6))
+            if not supplied and harmless != NOTHING:
                 replace(t, before >> 2, harmless, 0)
-            elif not supply(t, value, event >> 2, below(t, 3)):
+            elif not supplied:
                 t.ints[T.FAILED] = 1
             return
 
@@ -182,7 +186,7 @@ def settle(t: Tables, start: int, most_edits: int) -> bool:
         mending = mended < t.ints[T.LOG_COUNT]
         entry = 4 * (mended if mending else tidied)
         variant, step, depth = t.log[entry], t.log[entry + 1], t.log[entry + 3]
-        if mending and depth > 0 and t.variant[step] == variant:
+        if mending and depth > 1 and t.variant[step] == variant:
             _recompute_inputs(t, step, depth)
         for k in range(t.touch_start[2 * variant], t.touch_start[2 * variant + 2]):
             if not mending:

@@ -98,7 +98,9 @@ def as_pointers(context: Any, tables: Any) -> Any:
     result = numba.types.NamedTuple([numba.types.CPointer(array.dtype) for array in tables], Tables)
 
     def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        arrays = (target.make_array(t)(target, builder, builder.extract_value(args[0], i)) for i, t in enumerate(tables))
+        arrays = (
+            target.make_array(t)(target, builder, builder.extract_value(args[0], i)) for i, t in enumerate(tables)
+        )
         return target.make_tuple(builder, result, [array.data for array in arrays])
 
     return result(tables), generate

@@ -1,0 +1,106 @@
+"""Models with their loss inside, and inputs sized for a small CPU. `scale` multiplies the batch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+Workload = tuple[nn.Module, tuple[Tensor, ...]]
+
+BLOCKS = ("Bottleneck", "Inception", "InvertedResidual", "VggStage", "DoubleConv", "GPT2Block")
+"""The classes that one would wrap in torch.utils.checkpoint by hand."""
+
+
+class WithCrossEntropy(nn.Module):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(self.net(images), labels)
+
+
+class NextTokenLoss(nn.Module):
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.net(tokens, labels=tokens, use_cache=False).loss
+
+
+class DoubleConv(nn.Sequential):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        for channels in (inputs, outputs):
+            self.extend(
+                [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
+            )
+
+
+class Level(nn.Module):
+    """One level of a U-Net (Ronneberger et al. 2015), with all the levels below it."""
+
+    def __init__(self, inputs: int, width: int, below: int) -> None:
+        super().__init__()
+        self.encode = DoubleConv(inputs, width)
+        self.inner = Level(width, 2 * width, below - 1) if below > 1 else DoubleConv(width, 2 * width)
+        self.widen = nn.ConvTranspose2d(2 * width, width, 2, stride=2)
+        self.decode = DoubleConv(2 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skip = self.encode(x)
+        return self.decode(torch.cat([skip, self.widen(self.inner(F.max_pool2d(skip, 2)))], dim=1))
+
+
+class VggStage(nn.Sequential):
+    pass
+
+
+def _classifier(net: nn.Module, batch: int, side: int = 224) -> Workload:
+    return WithCrossEntropy(net), (torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
+
+
+def _torchvision(name: str, scale: int = 1, **options: bool) -> Workload:
+    import torchvision
+
+    return _classifier(torchvision.models.get_model(name, **options), 16 * scale)
+
+
+def vgg16(scale: int = 1) -> Workload:
+    import torchvision
+
+    net = torchvision.models.vgg16()
+    ends = [at + 1 for at, layer in enumerate(net.features) if isinstance(layer, nn.MaxPool2d)]
+    net.features = nn.Sequential(*(VggStage(*net.features[a:b]) for a, b in zip([0, *ends], ends, strict=False)))
+    return _classifier(net, 12 * scale)
+
+
+def unet(scale: int = 1) -> Workload:
+    net = nn.Sequential(Level(3, 32, below=4), nn.Conv2d(32, 2, 1))
+    return WithCrossEntropy(net), (torch.randn(4 * scale, 3, 192, 192), torch.randint(2, (4 * scale, 192, 192)))
+
+
+def gpt2(scale: int = 1) -> Workload:
+    """GPT-2's twelve layers, at a third of its width."""
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=8192, n_embd=256, n_head=4, bos_token_id=0, eos_token_id=0)
+    return NextTokenLoss(transformers.GPT2LMHeadModel(config).train()), (torch.randint(8192, (4 * scale, 512)),)
+
+
+resnet50 = partial(_torchvision, "resnet50")
+googlenet = partial(_torchvision, "googlenet", aux_logits=False, init_weights=True)
+mobilenet_v2 = partial(_torchvision, "mobilenet_v2")
+
+WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
+    "resnet50": (resnet50, 0.4),
+    "googlenet": (googlenet, 0.4),
+    "mobilenet_v2": (mobilenet_v2, 0.4),
+    "vgg16": (vgg16, 0.8),
+    "unet": (unet, 0.55),
+    "gpt2": (gpt2, 0.4),
+}
+"""Each with the share of eager's peak that it is usually run at."""

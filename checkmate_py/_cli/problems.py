@@ -1,0 +1,21 @@
+"""The command that works on problem files. It imports no torch."""
+
+import argparse
+
+from .._budget import format_bytes
+from .._files import check_writable
+from .._problem import load_problem
+from .._solvers import solve
+
+
+def solve_problem(options: argparse.Namespace) -> int:
+    if options.output:
+        check_writable(options.output)
+    problem = load_problem(options.problem)
+    solution = solve(problem, options.budget, solver=options.solver, time_limit=options.time_limit, seed=options.seed)
+    if options.output:
+        solution.save(options.output)
+    print(f"{solution.solver}: {solution.status}, {len(solution.steps)} steps for {len(problem.ops)} ops")
+    print(f"  peak  {format_bytes(solution.peak_bytes)} of {format_bytes(solution.budget_bytes)}")
+    print(f"  time  {solution.time:.6g}, with a lower bound of {solution.lower_bound:.6g} (gap {solution.gap:.1%})")
+    return 0

@@ -1,0 +1,12 @@
+"""Plan GPT-2 and write data/gpt2.pkl. Options are those of `checkmate-py solve`, and override these."""
+
+import sys
+from pathlib import Path
+
+from checkmate_py._cli.main import main
+
+ROOT = Path(__file__).resolve().parents[1]
+
+if __name__ == "__main__":
+    model = f"{ROOT}/benchmarks/workloads.py:gpt2"
+    sys.exit(main(["solve", model, "--budget", "40%", "-o", f"{ROOT}/data/gpt2.pkl", *sys.argv[1:]]))

@@ -1,0 +1,53 @@
+"""The package's shape: what imports what, and that it installs."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from graphs import chain_data
+
+import checkmate_py as cm
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("imported", "absent"),
+    [
+        ("checkmate_py._solvers, checkmate_py._schedule, checkmate_py._cli.problems", {"torch"}),
+        ("checkmate_py._execute", {"checkmate_py._solvers", "checkmate_py._capture", "pulp", "numba"}),
+        ("checkmate_py._simulator", {"checkmate_py._solvers"}),
+        ("checkmate_py._cli.commands", {"torchvision", "timm", "transformers", "matplotlib"}),
+    ],
+)
+def test_dependencies_point_one_way(imported, absent):
+    assert not absent & set(python("-c", f"import sys, {imported}; print(*sys.modules)").split())
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = (ROOT / "docs" / "api.md").read_text()
+    assert all(getattr(cm, name).__doc__ and f"`{name}" in manual for name in cm.__all__)
+
+
+def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "checkmate_py", source / "checkmate_py", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
+    modules = [{file.relative_to(top) for file in (top / "checkmate_py").rglob("*.py")} for top in (ROOT, site)]
+    assert modules[0] == modules[1]
+    (site / "p.json").write_text(json.dumps(chain_data(3)))
+    assert str(site) in python("-c", "import checkmate_py; print(checkmate_py.__file__)", cwd=site)
+    assert "optimal" in python("-m", "checkmate_py", "solve-problem", "p.json", "--budget", "1KiB", cwd=site)
+    assert (site / "bin" / "checkmate-py").exists()

@@ -1,0 +1,114 @@
+import pickle
+
+import pytest
+from graphs import chain, fastest_in_any_order, problem_data, random_problem, variant
+
+import checkmate_py as cm
+from checkmate_py._problem import problem_from_data
+from checkmate_py._solvers import SOLVERS, eager_cost
+from checkmate_py._solvers.index import Index
+from checkmate_py._solvers.local_search import Search, compile_search
+from checkmate_py._solvers.seeds import best_seed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled():
+    compile_search()
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("seed", range(6))
+def test_every_solver_fits_the_budget_or_names_one_that_works(solver, seed):
+    problem = random_problem(seed, 8 + seed)
+    for share in (1.0, 0.75, 0.2):
+        budget = int(share * eager_cost(problem).peak_bytes)
+        try:
+            solution = cm.solve(problem, budget, solver=solver, time_limit=0.2)
+        except cm.BudgetTooSmall as refusal:
+            assert refusal.smallest > budget
+            budget = refusal.smallest
+            solution = cm.solve(problem, budget, solver=solver, time_limit=0.2)
+        replay = cm.simulate(problem, solution.steps)
+        assert (replay.peak_bytes, replay.time) == (solution.peak_bytes, solution.time)
+        assert replay.peak_bytes <= budget
+        assert solution.lower_bound <= solution.time
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_auto_finds_the_optimum_of_tiny_graphs_and_its_bound_is_true(seed):
+    problem = random_problem(seed, 6)
+    least, most = cm.solve(problem, "min", time_limit=0.05).peak_bytes, eager_cost(problem).peak_bytes
+    for budget in {max(least, 1), (least + most) // 2 + 1}:
+        solution, best = cm.solve(problem, budget, time_limit=2), fastest_in_any_order(problem, budget)
+        assert solution.lower_bound <= best + 1e-9
+        assert solution.time == best
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_search_keeps_true_accounts(seed):
+    problem = random_problem(seed, 60)
+    index = Index(problem)
+    budget = eager_cost(problem).peak_bytes * 2 // 3
+    search = Search(index, best_seed(index, budget), budget, seed)
+    for temperature in (10, 1, 0.1):
+        search.cool(10_000, temperature, temperature, lambda: 0)
+        replay = cm.simulate(problem, index.steps(search.best))
+        assert (replay.peak_bytes, replay.time) == (search.best_peak, pytest.approx(search.best_time))
+        assert list(replay.memory_bytes) == index.memory(search.best)
+
+
+def test_with_room_for_everything_nothing_is_recomputed():
+    solution = cm.solve(chain(50), "100%")
+    assert (len(solution.steps), solution.status, solution.gap) == (100, "optimal", 0)
+
+
+def test_a_long_chain_fits_in_square_root_memory_for_one_more_forward_pass():
+    solution = cm.solve(chain(100), 22 * 100, time_limit=1)
+    assert solution.time <= 300
+
+
+def test_a_time_limit_too_short_for_any_search_still_gives_a_valid_schedule():
+    assert cm.solve(chain(100), "40%", time_limit=1e-6).peak_bytes <= 0.4 * 101 * 100
+
+
+def test_a_refusal_names_the_op_and_the_values_that_set_the_floor():
+    with pytest.raises(cm.BudgetTooSmall, match=r"300 bytes.*set at \w+.*holding \w+ \(100 B\)") as refusal:
+        cm.solve(chain(4), 250)
+    assert pickle.loads(pickle.dumps(refusal.value)).smallest == 300
+
+
+def test_a_problem_without_ops_has_an_empty_schedule():
+    assert cm.solve(problem_from_data(problem_data({}, [], [])), 10).steps == ()
+
+
+def test_a_problem_that_needs_a_particular_variant_or_optional_op_is_solved():
+    ops = [
+        {"name": "a", "once": True, "variants": [variant("one", [], "a"), variant("two", [], "ab")]},
+        {"name": "c", "optional": True, "variants": [variant("v", "b", "c")]},
+        {"name": "d", "variants": [variant("v", "c", "d")]},
+    ]
+    solution = cm.solve(problem_from_data(problem_data(dict.fromkeys("abcd", 1), ["d"], ops)), 2)
+    assert solution.steps == (("a", "two"), ("c", "v"), ("d", "v"))
+
+
+def test_a_problem_that_no_order_can_run_is_refused():
+    ops = [
+        {"name": "a", "once": True, "variants": [variant("v", [], "a")]},
+        {"name": "b", "variants": [variant("v", "a", "b", overwrites="a")]},
+    ]
+    with pytest.raises(cm.CheckmateError, match="at any budget"):
+        cm.solve(problem_from_data(problem_data(dict.fromkeys("ab", 1), ["a", "b"], ops)), 100)
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ({"solver": "best"}, "no solver 'best'.*auto"),
+        ({"time_limit": 0}, "time limit"),
+        ({"time_limit": float("nan")}, "time limit"),
+        ({"budget": "auto"}, "needs a device"),
+    ],
+)
+def test_bad_options_are_refused(options, fault):
+    with pytest.raises(cm.CheckmateError, match=fault):
+        cm.solve(chain(2), **{"budget": 1000, **options})
