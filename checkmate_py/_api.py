@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from ._budget import Budget
 from ._capture import Capture, Trace
 from ._errors import CheckmateError, brief
 from ._planned import PlannedForward
@@ -23,10 +24,9 @@ def optimize(
     budget: int | float | str | None = None,
     *,
     schedule: Schedule | None = None,
-    solver: str = "auto",
-    time_limit: float = 30,
     exact: bool = False,
     reserve: int | str = 0,
+    **solver_options: Any,
 ) -> M:
     """Make `model` train within `budget`, or by `schedule`. The module is changed in place and returned.
 
@@ -35,7 +35,7 @@ def optimize(
     _check_model(model)
     if (budget is None) == (schedule is None):
         raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
-    options = Options.read(1 if budget is None else budget, solver, time_limit, exact, reserve)
+    options = Options.read(1 if budget is None else budget, exact, reserve, solver_options)
     if schedule is not None:
         options = _options_for(schedule, options)
     restore(model)
@@ -49,8 +49,7 @@ def _options_for(schedule: Schedule, asked: Options) -> Options:
     check_solution(schedule.problem, schedule.solution)
     if (asked.exact and not schedule.exact) or asked.reserve_bytes not in (0, schedule.reserve_bytes):
         raise CheckmateError("The schedule was planned with another `exact` or `reserve`. Pass those to plan instead.")
-    budget = max(schedule.budget_bytes, 1)
-    return Options.read(budget, asked.solver, asked.time_limit_s, schedule.exact, schedule.reserve_bytes)
+    return Options(Budget("bytes", schedule.budget_bytes), schedule.exact, schedule.reserve_bytes, asked.settings)
 
 
 def plan(
@@ -59,19 +58,18 @@ def plan(
     kwargs: Mapping[str, Any] | None = None,
     budget: int | float | str = "auto",
     *,
-    solver: str = "auto",
-    time_limit: float = 30,
     exact: bool = False,
     reserve: int | str = 0,
+    **solver_options: Any,
 ) -> Schedule:
     """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
 
     budget: bytes, a size ("8GiB"), a share of eager's peak ("40%", 0.4), "min" or "auto".
-    time_limit: seconds for the solver; tracing and profiling come on top.
     exact: use only variants whose results equal eager's bit for bit.
     reserve: bytes of the budget to leave free, for a loss that is computed outside the model.
+    solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
-    options = Options.read(budget, solver, time_limit, exact, reserve)
+    options = Options.read(budget, exact, reserve, solver_options)
     return make_schedule(capture_case(model, args, kwargs, exact), options)
 
 

@@ -8,14 +8,17 @@ class CheckmateError(Exception):
 
 
 class BudgetTooSmall(CheckmateError):
-    """No schedule was found within the budget. `smallest` is a budget, in bytes, that works."""
+    """No schedule was found within the budget. `smallest` is a budget, in bytes, that works.
 
-    def __init__(self, message: str, smallest: int) -> None:
+    `status` is "infeasible" if it is proved that nothing fits, and "not-found" otherwise.
+    """
+
+    def __init__(self, message: str, smallest: int, status: str) -> None:
         super().__init__(message)
-        self.smallest = smallest
+        self.smallest, self.status = smallest, status
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.smallest)
+        return type(self), (str(self), self.smallest, self.status)
 
 
 class InvalidSchedule(CheckmateError):

@@ -120,12 +120,16 @@ def _check_pickle_nesting(data: Any, most_items: int) -> None:
 
 
 def write_data(path: PathLike, data: Any) -> None:
-    """Write a pickle if the name ends in .pkl, and JSON otherwise. A failure leaves an existing file whole."""
-    path = _as_path(path)
-    if path.suffix.lower() == ".pkl":
-        raw = pickle.dumps(data, protocol=4)
+    """Write a pickle if the name ends in .pkl, and JSON otherwise."""
+    if _as_path(path).suffix.lower() == ".pkl":
+        write_bytes(path, pickle.dumps(data, protocol=4))
     else:
-        raw = json.dumps(data, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+        write_bytes(path, json.dumps(data, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+
+
+def write_bytes(path: PathLike, raw: bytes) -> None:
+    """A failure leaves an existing file whole."""
+    path = _as_path(path)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_bytes(raw)

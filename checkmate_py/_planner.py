@@ -20,8 +20,7 @@ from ._graph import Graph
 from ._problem import Problem, problem_to_data
 from ._schedule import InputSpec, Schedule, schedule_from_data, schedule_to_data
 from ._simulator import simulate
-from ._solution import check_solution
-from ._solvers import check_options, eager_cost, solve
+from ._solvers import Settings, check_settings, eager_cost, solve_with
 from ._variants import add_variants
 
 log = logging.getLogger("checkmate_py")
@@ -36,17 +35,15 @@ _one_at_a_time = threading.RLock()
 @dataclass(frozen=True)
 class Options:
     budget: Budget
-    solver: str
-    time_limit_s: float
     exact: bool
     reserve_bytes: int
+    settings: Settings
 
     @staticmethod
-    def read(budget: object, solver: str, time_limit: float, exact: bool, reserve: object) -> "Options":
-        check_options(solver, time_limit)
+    def read(budget: object, exact: bool, reserve: object, solver_options: dict[str, Any]) -> "Options":
         if not isinstance(exact, bool):
             raise CheckmateError(f"`exact` must be True or False, found {brief(exact)}.")
-        return Options(parse_budget(budget), solver, float(time_limit), exact, parse_size(reserve, "the reserve"))
+        return Options(parse_budget(budget), exact, parse_size(reserve, "the reserve"), check_settings(solver_options))
 
 
 @dataclass(frozen=True)
@@ -90,12 +87,12 @@ def measure(case: Case) -> Problem:
         return build_problem(case.graph, case.name)
 
 
-def holds(schedule: Schedule, case: Case) -> bool:
+def holds(schedule: Schedule, case: Case, margin: float) -> bool:
     """Whether the steps are valid and within their budget at this case's sizes, with this machine's workspaces."""
     with _one_at_a_time:
         problem = build_problem(case.graph, case.name, only=set(schedule.steps))
     try:
-        return simulate(problem, schedule.steps).peak_bytes <= schedule.solution.budget_bytes
+        return simulate(problem, schedule.steps).peak_bytes <= schedule.solution.budget_bytes * (1 - margin)
     except InvalidSchedule:
         return False
 
@@ -106,7 +103,7 @@ def make_schedule(case: Case, options: Options) -> Schedule:
     with _one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
         problem = measure(case)
         key = _cache.digest(_without_times(problem), case.weights_digest, repr(case.inputs), repr(options))
-        schedule = _cached(key)
+        schedule = None if options.settings.write_model else _cached(key)
         if schedule is None:
             schedule = _solve(case, problem, options)
             _cache.write("schedules", key, schedule_to_data(schedule))
@@ -140,16 +137,15 @@ def _cached(key: str) -> Schedule | None:
 def _solve(case: Case, problem: Problem, options: Options) -> Schedule:
     eager, reserve = eager_cost(problem), options.reserve_bytes
     total = options.budget.in_bytes(eager.peak_bytes)
-    budget = "min" if total is None else max(total - reserve, 1)
+    budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
     try:
-        solution = solve(problem, budget, solver=options.solver, time_limit=options.time_limit_s)
+        solution = solve_with(problem, budget, options.settings)
     except BudgetTooSmall as error:
         if not reserve:
             raise
         smallest = error.smallest + reserve
         note = f"With the reserve of {format_bytes(reserve)}, the budget must be {smallest} bytes. Without it:"
-        raise BudgetTooSmall(f"{note} {error}", smallest) from None
-    check_solution(problem, solution)
+        raise BudgetTooSmall(f"{note} {error}", smallest, error.status) from None
     graph = case.graph
     return Schedule(
         problem, solution, graph.fingerprint, case.weights_digest, graph.device.type, case.inputs, options.exact,
@@ -169,7 +165,7 @@ class Planner:
         covering = [s for s in self.schedules if case.has_graph_of(s) and case.is_covered_by(s)]
         self._loaded_has_matched |= bool(covering)
         for schedule in reversed(covering):
-            if holds(schedule, case):
+            if holds(schedule, case, self.options.settings.margin):
                 return schedule
         shapes = ", ".join(map(str, case.inputs))
         if covering:

@@ -10,14 +10,18 @@ from ._problem import Problem, Step
 from ._simulator import simulate
 
 OPTIMAL = "optimal"
+RESTRICTED = "restricted-optimal"
 FEASIBLE = "feasible"
+INFEASIBLE = "infeasible"
+NOT_FOUND = "not-found"
 
 
 @dataclass(frozen=True)
 class Solution:
     """Steps that fit a budget. Times are predicted, in the problem's unit.
 
-    No valid schedule within the budget, in any order, takes less than `lower_bound`.
+    No valid schedule within the budget, in any order, takes less than `lower_bound`. A fixed-order program's
+    own bound, which holds only within its search space, is `restricted_bound`.
     """
 
     steps: tuple[Step, ...] = field(repr=False)
@@ -27,6 +31,7 @@ class Solution:
     status: str
     lower_bound: float
     solver: str
+    restricted_bound: float | None = None
 
     @property
     def gap(self) -> float:
@@ -46,6 +51,7 @@ def solution_to_data(solution: Solution) -> dict[str, Any]:
         "peak": solution.peak_bytes,
         "time": solution.time,
         "lower_bound": solution.lower_bound,
+        "restricted_bound": solution.restricted_bound,
         "steps": [list(step) for step in solution.steps],
     }
 
@@ -63,6 +69,7 @@ def solution_from_data(fields: Fields) -> Solution:
         status=fields.text("status"),
         lower_bound=fields.figure("lower_bound"),
         solver=fields.text("solver"),
+        restricted_bound=None if fields.get("restricted_bound", None) is None else fields.figure("restricted_bound"),
     )
 
 

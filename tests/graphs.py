@@ -32,6 +32,26 @@ def chain_data(length, size=100):
     return problem_data(values, ["g0"], ops)
 
 
+def layers_data(sizes, times=None):
+    """Layer i makes f_i. Its backward g_i reads the layer's input and output, and g_(i+1)."""
+    count, times = len(sizes), times or [1.0] * len(sizes)
+    values = {f"f{i}": size for i, size in enumerate(sizes)} | {f"g{i}": 0 for i in range(count + 1)}
+    ops = [
+        {"name": f"f{i}", "variants": [variant("v", [f"f{i - 1}"] * (i > 0), [f"f{i}"], times[i])]}
+        for i in range(count)
+    ]
+    loss = variant("v", [], [f"g{count}"], 0.0)
+    ops.append({"name": "loss", "kind": "boundary", "once": True, "variants": [loss]})
+    for i in reversed(range(count)):
+        reads = [f"f{i - 1}"] * (i > 0) + [f"f{i}", f"g{i + 1}"]
+        ops.append({"name": f"g{i}", "once": True, "variants": [variant("v", reads, [f"g{i}"], 0.0)]})
+    return problem_data(values, ["g0"], ops)
+
+
+def layers(sizes, times=None):
+    return problem_from_data(layers_data(sizes, times))
+
+
 def chain(length, size=100):
     return problem_from_data(chain_data(length, size))
 

@@ -91,7 +91,7 @@ def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
-        ("solve-problem chain.json --budget 10 -o old.json", "smallest budget that works is 300 bytes"),
+        ("solve-problem chain.json --budget 10 -o old.json", "smallest budget found is 300 bytes"),
         ("solve-problem chain.json --budget plenty -o old.json", "Cannot read the budget"),
         ("solve-problem my_nets.py --budget 10 -o old.json", "not JSON"),
         ("solve-problem none.json --budget 10 -o old.json", "No such file"),
@@ -125,9 +125,9 @@ def test_shapes_as_people_type_them(text):
 
 ANNOUNCED_SOLVE = """
 from checkmate_py._cli.main import main
-from checkmate_py._solvers import SOLVERS
+from checkmate_py._solvers.task import SOLVERS, solver
 auto = SOLVERS["auto"]
-SOLVERS["auto"] = lambda task: print("solving", flush=True) or auto(task)
+solver("auto", auto.floor)(lambda task: print("solving", flush=True) or auto.run(task))
 main("solve-problem big.json --budget 10% --time-limit 600 -o old.json".split())
 """
 

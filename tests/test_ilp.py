@@ -4,21 +4,30 @@ import math
 import random
 import time
 
+import highspy
+import pulp
 import pytest
-from graphs import chain, random_problem
+from graphs import chain, fastest_in_any_order, layers, random_problem
 
 import checkmate_py as cm
 from checkmate_py._solvers import eager_cost
-from checkmate_py._solvers.ilp.candidates import Candidate, around, stages
+from checkmate_py._solvers.ilp.candidates import Candidate, around
 from checkmate_py._solvers.ilp.program import Program
 from checkmate_py._solvers.index import Index
+from checkmate_py._solvers.plans import keep_all
 from checkmate_py._solvers.polish import polish
-from checkmate_py._solvers.seeds import best_seed, keep_all
+from checkmate_py._solvers.seeds import best_seed
+from checkmate_py._solvers.staged import candidates_at, make_stages, places_of
 from checkmate_py._solvers.task import Clock, Task
 
 
 def clock(time_s=60):
     return Clock(time.monotonic() + time_s)
+
+
+def stages(index):
+    space = make_stages(index, list(range(len(index.of_op))))
+    return candidates_at(index, space, places_of(space), {})
 
 
 def options_of(candidates):
@@ -75,6 +84,47 @@ def test_polishing_improves_a_wasteful_plan():
     problem = chain(30)
     index, budget = Index(problem), eager_cost(problem).peak_bytes - 300
     seed = best_seed(index, budget)
-    better = polish(Task(index, budget, clock(), lambda: None), seed, clock(), seed=0)
+    better = polish(Task(index, budget, clock()), seed, clock(), seed=0)
     assert index.time(seed) > index.time(better) == 63
     assert cm.simulate(problem, index.steps(better)).peak_bytes <= budget
+
+
+@pytest.mark.parametrize("backend", ["highs", "cbc"])
+@pytest.mark.parametrize("solver", ["checkmate", "monet"])
+def test_the_fixed_order_solvers_reach_the_optimum_of_a_chain(solver, backend):
+    problem = layers([30, 10, 40, 20, 30], [3.0, 1.0, 2.0, 5.0, 1.0])
+    for budget in (70, 90, 110):
+        solution = cm.solve(problem, budget, solver=solver, backend=backend, work=20)
+        assert solution.time == fastest_in_any_order(problem, budget)
+        assert solution.status in ("optimal", "restricted-optimal")
+        assert solution.restricted_bound == pytest.approx(solution.time, rel=1e-4)
+
+
+@pytest.mark.parametrize("budget", [500, 700])
+def test_the_relaxation_is_below_the_optimum_and_its_rounding_fits(budget):
+    rounded, exact = (cm.solve(chain(9), budget, solver=solver, work=20) for solver in ("checkmate-lp", "checkmate"))
+    assert 18 <= rounded.restricted_bound <= exact.time <= rounded.time
+    assert rounded.peak_bytes <= budget
+
+
+@pytest.mark.parametrize("name", ["model.lp", "model.mps"])
+def test_a_written_program_has_the_same_optimum(tmp_path, name):
+    solution = cm.solve(chain(7), 500, solver="checkmate", write_model=tmp_path / name, work=20)
+    highs = highspy.Highs()
+    highs.silent()
+    highs.readModel(str(tmp_path / name))
+    highs.run()
+    assert 14 + highs.getInfo().objective_function_value == pytest.approx(solution.time)
+
+
+def test_a_missing_back_end_is_an_error(monkeypatch):
+    for name in ("GUROBI", "GUROBI_CMD"):
+        monkeypatch.setattr(getattr(pulp, name), "available", lambda _: False)
+    with pytest.raises(cm.CheckmateError, match="'gurobi' is not installed"):
+        cm.solve(chain(3), 1000, solver="checkmate", backend="gurobi")
+
+
+@pytest.mark.parametrize("solver", ["checkmate", "checkmate-lp", "gist+checkmate", "monet"])
+def test_a_program_that_is_too_large_is_refused(solver):
+    with pytest.raises(cm.CheckmateError, match=r"[\d,]{7} binary variables.*'auto'"):
+        cm.solve(chain(1000), "50%", solver=solver)

@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import pytest
@@ -6,9 +7,11 @@ from graphs import chain, fastest_in_any_order, problem_data, random_problem, va
 import checkmate_py as cm
 from checkmate_py._problem import problem_from_data
 from checkmate_py._solvers import SOLVERS, eager_cost
+from checkmate_py._solvers.cut_bound import choose_cuts, cut_bound
 from checkmate_py._solvers.index import Index
 from checkmate_py._solvers.local_search import Search, compile_search
 from checkmate_py._solvers.seeds import best_seed
+from checkmate_py._solvers.task import Clock
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -106,9 +109,107 @@ def test_a_problem_that_no_order_can_run_is_refused():
         ({"solver": "best"}, "no solver 'best'.*auto"),
         ({"time_limit": 0}, "time limit"),
         ({"time_limit": float("nan")}, "time limit"),
+        ({"margin": 1}, "margin"),
+        ({"work": 0}, "work"),
+        ({"mem_slots": 0}, "mem slots"),
+        ({"without": ["magic"]}, "Cannot switch off 'magic'"),
+        ({"speed": 1}, "no option 'speed'"),
+        ({"backend": "abacus"}, "no back end 'abacus'"),
+        ({"write_model": "a.lp"}, "no one program"),
+        ({"solver": "rotor", "common_nodes": ["mask"]}, "common node 'mask'"),
         ({"budget": "auto"}, "needs a device"),
     ],
 )
 def test_bad_options_are_refused(options, fault):
     with pytest.raises(cm.CheckmateError, match=fault):
         cm.solve(chain(2), **{"budget": 1000, **options})
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_auto_is_never_worse_than_a_baseline(seed):
+    problem = random_problem(100 + seed, 9)
+    for solver in SOLVERS.keys() - {"auto"}:
+        for budget in ("min", "100%"):
+            theirs = cm.solve(problem, budget, solver=solver, work=50)
+            assert cm.solve(problem, theirs.budget_bytes, work=50).time <= theirs.time
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_cut_bound_is_true_for_every_order_and_variant(seed):
+    problem = random_problem(seed, 6 + seed % 2)
+    index, most = Index(problem), eager_cost(problem).peak_bytes
+    plan = best_seed(index, 0)
+    required = [op for op, optional in enumerate(index.optional) if not optional]
+    for budget in {most * share // 10 for share in (5, 7, 8, 9)}:
+        best = fastest_in_any_order(problem, budget)
+        for cuts in (choose_cuts(index, plan, 3, Clock()), required[2:5], required[-1:]):
+            assert cut_bound(index, budget, cuts, Clock()) <= (math.inf if best is None else best)
+
+
+def test_the_cut_bound_counts_what_must_be_computed_again():
+    solution = cm.solve(chain(12), 900)
+    assert (solution.time, solution.status) == (24 + 4, "optimal")
+    assert solution.lower_bound == pytest.approx(28, rel=1e-5)
+
+
+def test_the_same_seed_and_work_give_the_same_schedule():
+    problem = random_problem(7, 80)
+    first, again, other = (cm.solve(problem, "70%", seed=seed, work=400, time_limit=1e-3) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_margin_is_held_back(solver):
+    with pytest.raises(cm.BudgetTooSmall) as refusal:
+        cm.solve(chain(9), 1, solver=solver, margin=0.2)
+    solution = cm.solve(chain(9), refusal.value.smallest, solver=solver, margin=0.2, time_limit=0.3)
+    assert solution.peak_bytes <= 0.8 * solution.budget_bytes
+
+
+def test_statuses_tell_the_endings_apart():
+    def status(budget, **options):
+        try:
+            return cm.solve(chain(12), budget, **options).status
+        except cm.BudgetTooSmall as refusal:
+            return refusal.status
+
+    assert status(1300) == "optimal"
+    assert status(1300, solver="chen-sqrt") == "restricted-optimal"
+    assert status(500, solver="dtr") == "feasible"
+    assert status(299) == "infeasible"
+    assert status(500, solver="keep-all") == "not-found"
+
+
+def test_families_are_told_by_their_shape_where_a_problem_names_none():
+    ops = [
+        {"name": "a", "variants": [variant("first", [], "a", 2), variant("algorithm", [], "a", 1)]},
+        {
+            "name": "b",
+            "variants": [
+                variant("first", "a", "b", 3),
+                variant("over", "a", "b", 2, overwrites="a"),
+                variant("mask", "a", "bm"),
+            ],
+        },
+        {
+            "name": "g",
+            "variants": [variant("first", "a", "g", 9), variant("output", "b", "g", 5), variant("mask", "m", "g")],
+        },
+    ]
+    problem, off = problem_from_data(problem_data(dict.fromkeys("abmg", 1), ["g"], ops)), []
+    for family, expected in [
+        ("recompute", "algorithm mask mask"),
+        ("intermediate", "algorithm over output"),
+        ("in-place", "algorithm first output"),
+        ("output-activated", "algorithm first first"),
+        ("convolution", "first first first"),
+    ]:
+        off.append(family)
+        solution = cm.solve(problem, 10, without=off)
+        assert " ".join(name for _, name in sorted(solution.steps)) == expected
+        assert solution.lower_bound <= 3
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_recomputation_can_be_switched_off(solver):
+    assert len(cm.solve(chain(6), "min", solver=solver, without=["recompute"], time_limit=0.2).steps) == 12

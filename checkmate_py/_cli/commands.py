@@ -12,6 +12,7 @@ from .._errors import CheckmateError
 from .._files import check_writable
 from .._planner import Options
 from .._schedule import check_schedule_name, load
+from .flags import solver_options
 from .models import build
 from .shapes import parse_input
 
@@ -19,13 +20,20 @@ CHECK_FAILED = 1
 
 
 def solve(options: argparse.Namespace) -> int:
-    settings = {name: getattr(options, name) for name in ("budget", "solver", "time_limit", "exact", "reserve")}
-    Options.read(**settings)
+    Options.read(options.budget, options.exact, options.reserve, solver_options(options))  # refuse before the long work
     if options.output:
         check_schedule_name(options.output)
         check_writable(options.output)
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
-    schedule = plan(trainee.model, trainee.args, trainee.kwargs, **settings)
+    schedule = plan(
+        trainee.model,
+        trainee.args,
+        trainee.kwargs,
+        options.budget,
+        exact=options.exact,
+        reserve=options.reserve,
+        **solver_options(options),
+    )
     print(schedule)
     if options.output:
         schedule.save(options.output)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from .._errors import CheckmateError
 from .._version import __version__
+from .flags import add_solver_flags
 
 REFUSED, INTERRUPTED = 2, 130
 
@@ -35,8 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     solve_problem.add_argument("problem", help="a problem file")
     for command in (solve, solve_problem):
         command.add_argument("--budget", required=True, help=_BUDGET_HELP)
-        command.add_argument("--solver", default="auto", help="default: auto")
-        command.add_argument("--time-limit", type=float, default=30, metavar="SECONDS", help="default: 30")
+        add_solver_flags(command)
     for command in (solve, export):
         command.add_argument("--exact", action="store_true", help="only variants that equal eager bit for bit")
     for command, what in (
@@ -48,7 +48,6 @@ def _parser() -> argparse.ArgumentParser:
             "-o", "--output", required=command is export, metavar="FILE", help=f"where to write {what}"
         )
     solve.add_argument("--reserve", default="0", metavar="SIZE", help="bytes to leave for a loss outside the model")
-    solve_problem.add_argument("--seed", type=int, default=0, help="default: 0")
     run.add_argument("schedule", help="a .pkl or .json schedule")
     run.add_argument("--check", action="store_true", help="also run eager, and compare memory, time and results")
     run.add_argument("--steps", type=int, default=5, help="timed steps (default: 5)")

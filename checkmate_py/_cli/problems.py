@@ -6,13 +6,14 @@ from .._budget import format_bytes
 from .._files import check_writable
 from .._problem import load_problem
 from .._solvers import solve
+from .flags import solver_options
 
 
 def solve_problem(options: argparse.Namespace) -> int:
     if options.output:
         check_writable(options.output)
     problem = load_problem(options.problem)
-    solution = solve(problem, options.budget, solver=options.solver, time_limit=options.time_limit, seed=options.seed)
+    solution = solve(problem, options.budget, **solver_options(options))
     if options.output:
         solution.save(options.output)
     print(f"{solution.solver}: {solution.status}, {len(solution.steps)} steps for {len(problem.ops)} ops")

@@ -1,7 +1,8 @@
 """The solvers. They see only a Problem, and import no torch. Importing a solver's module registers it."""
 
-from . import auto, keep_all  # noqa: F401
-from .solve import check_options, eager_cost, solve
+from . import auto, baselines  # noqa: F401
+from .settings import Settings
+from .solve import check_settings, eager_cost, solve, solve_with
 from .task import SOLVERS
 
-__all__ = ["SOLVERS", "check_options", "eager_cost", "solve"]
+__all__ = ["SOLVERS", "Settings", "check_settings", "eager_cost", "solve", "solve_with"]

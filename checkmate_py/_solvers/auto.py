@@ -1,78 +1,122 @@
-"""The default solver: a direct plan, improved in rounds of annealing and of the warm-started program."""
+"""The default solver: the best direct plan, improved in rounds of annealing and of the warm-started program."""
 
+import contextlib
 import time
+from dataclasses import replace
 from functools import partial
 
+from .blocks import plan_by_blocks
 from .bounds import least_peak, least_time
+from .cut_bound import choose_cuts, cut_bound
+from .floor import least_memory
 from .index import Plan
 from .local_search import Search
+from .plans import fastest, keep_all, leanest, swap_variants
 from .polish import polish
 from .seeds import best_seed
-from .task import Clock, Outcome, Task, in_background, solver
+from .staged import solve_if_small
+from .task import SOLVERS, Outcome, OutOfTime, Task, in_background, solver
 
 CLOSED_GAP = 1e-4
 
-_CHAINS = 2
-_FIRST_MOVES_PER_OP = 200
+_HOT = (1.0, 3.0)  # one chain for each
+_COLD = 0.005
+_FIRST_MOVES_PER_OP, _LEAST_MOVES = 300, 10_000
 _GROWTH = 3
 _IDLE_ROUNDS = 3
-_POLISH_SHARE = 0.15
-_HOT, _COLD = 0.3, 0.003
+_SEED_SHARE, _BOUND_SHARE, _POLISH_SHARE = 0.25, 0.15, 0.15  # of the time that is left
+_CUTS = (1, 6)
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
 
 
-@solver("auto")
+@solver("auto", least_memory)
 def auto(task: Task) -> Outcome:
-    index, budget = task.index, task.budget_bytes
-    if budget < least_peak(index):
+    if task.budget_bytes < least_peak(task.index):
         return Outcome(None)
-    seed = best_seed(index, budget)
-    if seed is None:
-        seed = task.least_memory()
-    if seed is None:
-        return Outcome(None)
-    bound = least_time(index, budget)
-    plan = _improve(task, _best(task, [seed] if task.start is None else [seed, task.start]), bound)
-    return Outcome(plan if task.fits(plan) else None, bound)
+    run = _Run(task)
+    run.offer(task.start, keep_all(task.index, fastest))
+    if not run.is_closed:
+        run.seed()
+    if run.plan is None:
+        run.offer(task.floor())
+    if run.plan is not None and not run.is_closed:
+        run.improve()
+    return Outcome(run.plan, lower_bound=run.bound)
 
 
-def _best(task: Task, plans: list[Plan]) -> Plan:
-    return min(plans, key=lambda plan: task.index.rank(plan, task.budget_bytes))
+class _Run:
+    """Always holds the best plan so far, and the best bound."""
 
+    def __init__(self, task: Task) -> None:
+        self.task, self.index = task, task.index
+        self.plan: Plan | None = None
+        self.bound = least_time(task.index, task.budget_bytes)
 
-def _improve(task: Task, plan: Plan, bound: float) -> Plan:
-    """Each round is longer than the last. They end with the time, when the bound is met, or when they gain nothing."""
-    index, budget = task.index, task.budget_bytes
-    moves, round_s, idle, number = _FIRST_MOVES_PER_OP * len(index.of_op), 0.0, 0, 0
-    while idle < _IDLE_ROUNDS and not (task.fits(plan) and index.time(plan) <= bound * (1 + CLOSED_GAP)):
-        began, left_s = time.monotonic(), task.clock.left_s()
-        is_last = left_s < round_s * _GROWTH * 2
-        if left_s > 0:
-            # The last round has moves to spare, and is paced by the clock.
-            chain = partial(_round, task, plan, moves * (_GROWTH**2 if is_last else 1))
-            chains = [in_background(partial(chain, (task.seed * 100 + number) * _CHAINS + i)) for i in range(_CHAINS)]
-            better = _best(task, [plan, *(chain.result() for chain in chains)])
-            (old_peak, old_time), (peak, new_time) = index.rank(plan, budget), index.rank(better, budget)
-            idle = 0 if peak < old_peak or new_time < old_time * (1 - CLOSED_GAP) else idle + 1
-            plan = better
-        round_s, moves, number = time.monotonic() - began, moves * _GROWTH, number + 1
-        if not task.fits(plan):
-            lean = task.least_memory() or plan
-            plan = _best(task, [plan, lean])
-            if index.peak(plan) > _HOPELESS * budget:
+    def offer(self, *plans: Plan | None) -> None:
+        self.plan = self.task.best([self.plan, *plans])
+
+    @property
+    def is_closed(self) -> bool:
+        return self.task.fits(self.plan) and self.index.time(self.plan or []) <= self.bound * (1 + CLOSED_GAP)
+
+    def seed(self) -> None:
+        """Each baseline's plan as it is, so that none is better, and with other variants."""
+        self.offer(best_seed(self.index, self.task.budget_bytes))
+        task = replace(self.task, clock=self.task.clock.share(_SEED_SHARE))
+        makers = [plan_by_blocks, *(lambda t, run=s.run: run(t).plan for s in SOLVERS.values() if s.direct)]
+        for make in makers:
+            with contextlib.suppress(OutOfTime):
+                task.clock.check()
+                if plan := make(task):
+                    self.offer(plan, *(swap_variants(self.index, plan, prefer) for prefer in (fastest, leanest)))
+
+    def improve(self) -> None:
+        """Each round is longer than the last. They end with the time or work, at the bound, or when they stall."""
+        task, ops = self.task, len(self.index.of_op)
+        moves, round_s, idle = max(_FIRST_MOVES_PER_OP * ops, _LEAST_MOVES), 0.0, 0
+        moves_left = (task.settings.work or 0) * ops
+        for number in range(100):
+            began, before = time.monotonic(), self._rank()
+            if task.clock.is_stopped:
+                is_last = moves_left < 2 * moves
+                moves, moves_left = moves_left if is_last else moves, moves_left - moves
+            else:
+                is_last = task.clock.left_s() <= round_s * _GROWTH * 2
+                moves *= _GROWTH**2 if is_last else 1  # moves to spare: the clock sets the pace
+            if task.clock.left_s() > 0:
+                chains = [in_background(partial(self._chain, moves, number, chain)) for chain in range(len(_HOT))]
+                self.offer(*(chain.result() for chain in chains))
+            round_s, moves = time.monotonic() - began, moves * _GROWTH
+            after = self._rank()
+            idle = 0 if after[0] < before[0] or after[1] < before[1] * (1 - CLOSED_GAP) else idle + 1
+            if not task.fits(self.plan):
+                self.offer(task.floor())
+            if number == 0 and not self.is_closed:
+                self._raise_bound()
+            hopeless = self._rank()[0] > _HOPELESS * task.budget_bytes or self.bound == float("inf")
+            if is_last or self.is_closed or hopeless or idle >= _IDLE_ROUNDS:
                 break
-        if is_last or left_s <= 0:
-            break
-    return plan
+        if not self.is_closed and self.bound != float("inf"):
+            self.offer(solve_if_small(task))
 
+    def _rank(self) -> tuple[int, float]:
+        return self.index.rank(self.plan or [], self.task.budget_bytes)
 
-def _round(task: Task, plan: Plan, moves: int, seed: int) -> Plan:
-    began, annealing_s = time.monotonic(), max(task.clock.left_s() * (1 - _POLISH_SHARE), 1e-3)
-    clock: Clock = task.clock.within(annealing_s)
-    search = Search(task.index, plan, task.budget_bytes, seed)
-    search.cool(moves, _HOT, _COLD, hurry=lambda: 1 - clock.left_s() / annealing_s)
-    if not task.fits(search.best):
-        return search.best
-    polishing_s = (time.monotonic() - began) * _POLISH_SHARE / (1 - _POLISH_SHARE)
-    return polish(task, search.best, task.clock.within(polishing_s), seed)
+    def _raise_bound(self) -> None:
+        index, clock = self.index, self.task.clock.share(_BOUND_SHARE)
+
+        def bound(count: int) -> float:
+            return cut_bound(index, self.task.budget_bytes, choose_cuts(index, self.plan or [], count, clock), clock)
+
+        self.bound = max(self.bound, *(run.result() for run in [in_background(partial(bound, n)) for n in _CUTS]))
+
+    def _chain(self, moves: int, number: int, chain: int) -> Plan:
+        task, began = self.task, time.monotonic()
+        seed = (task.settings.seed * 100 + number) * len(_HOT) + chain
+        search = Search(self.index, self.plan or [], task.budget_bytes, seed)
+        search.cool(moves, _HOT[chain], _COLD, hurry=task.clock.share(1 - _POLISH_SHARE).progress())
+        if not task.fits(search.best):
+            return search.best
+        polishing_s = (time.monotonic() - began) * _POLISH_SHARE / (1 - _POLISH_SHARE)
+        return polish(task, search.best, task.clock.within(polishing_s), seed)

@@ -12,14 +12,14 @@ def first_run_variants(index: Index, op: int) -> list[int]:
     ]
 
 
-def _step_bytes(index: Index, c: int) -> int:
+def step_bytes(index: Index, c: int) -> int:
     return index.bytes_of(index.choices[c].inputs) + index.choices[c].extra_bytes
 
 
 def least_peak(index: Index) -> int:
     """Each op must fit on its own, and the results must fit together."""
     alone = (
-        min((_step_bytes(index, c) for c in first_run_variants(index, op)), default=0)
+        min((step_bytes(index, c) for c in first_run_variants(index, op)), default=0)
         for op, optional in enumerate(index.optional)
         if not optional
     )
@@ -30,7 +30,7 @@ def least_time(index: Index, budget_bytes: int) -> float:
     """Each op runs once, with its fastest variant that fits on its own."""
     return sum(
         min(
-            (index.choices[c].time for c in first_run_variants(index, op) if _step_bytes(index, c) <= budget_bytes),
+            (index.choices[c].time for c in first_run_variants(index, op) if step_bytes(index, c) <= budget_bytes),
             default=0.0,
         )
         for op, optional in enumerate(index.optional)

@@ -1,46 +1,44 @@
-"""The search for the lowest peak, behind the budget "min" and `BudgetTooSmall.smallest`.
+"""The search for the lowest peak, behind `auto`'s budget "min" and its `BudgetTooSmall.smallest`.
 
 It does a fixed amount of seeded work, whatever the time limit, and counts steps instead of measured times. So
 the same graph gives the same floor in every process, and a budget that one refusal names works in the next call.
 """
 
+from dataclasses import replace
 from functools import partial
 
-from .._problem import Problem
 from .bounds import least_peak
-from .ilp.candidates import MOST_OPS_FOR_STAGES, stages
-from .ilp.program import Program
-from .index import Index, Plan
+from .index import Plan
 from .local_search import Search
 from .seeds import best_seed
-from .task import Clock, in_background
+from .staged import solve_if_small
+from .task import SOLVERS, Task, in_background
 
 _STAGES = 24
 _MOVES_PER_OP = 1500
-_LEAST_MOVES, _MOST_MOVES = 120_000, 1_500_000
-_PROGRAM_TIME_S = 10
+_LEAST_MOVES, _MOST_MOVES = 60_000, 1_500_000
 
 
-def least_memory(problem: Problem, clock: Clock) -> Plan | None:
-    """None if no valid plan was found at all."""
-    index = Index(problem, count_steps=True)
+def least_memory(task: Task) -> Plan | None:
+    """No other solver's floor is lower. None if no valid plan was found at all."""
+    index = task.index
     seed = best_seed(index, 0)
-    if seed is None and len(index.of_op) <= MOST_OPS_FOR_STAGES:
+    if seed is None:
         ample = sum(index.sizes) + max(choice.workspace for choice in index.choices)
-        unhurried = Clock(float("inf"), clock.cancelled).within(_PROGRAM_TIME_S)
-        seed = Program(index, stages(index), ample).solve(unhurried).plan
+        seed = solve_if_small(replace(task, budget_bytes=ample))
     if not seed:
         return seed
-    chains = [in_background(partial(_descend, index, seed, chain, clock)) for chain in range(2)]
-    return min((chain.result() for chain in chains), key=lambda plan: index.rank(plan, 0))
+    first = in_background(partial(_descend, task, seed, 0))
+    others = task.best([seed, *(entry.floor(task) for entry in SOLVERS.values() if entry.floor is not least_memory)])
+    return task.best([_descend(task, others or seed, 1), first.result()])
 
 
-def _descend(index: Index, seed: Plan, chain: int, clock: Clock) -> Plan:
-    floor = least_peak(index)
+def _descend(task: Task, seed: Plan, chain: int) -> Plan:
+    index, floor = task.index, least_peak(task.index)
     moves = min(max(_MOVES_PER_OP * len(index.of_op), _LEAST_MOVES), _MOST_MOVES) // _STAGES
     search = Search(index, seed, index.peak(seed), chain)
     for stage in range(_STAGES):
-        clock.left_s()
+        task.clock.check()
         if search.best_peak <= floor:
             break
         search.aim_at(max(floor, int(search.best_peak * (0.85, 0.95, 0.99)[stage % 3])))

@@ -25,6 +25,7 @@ class Choice:
     time: float
     workspace: int
     extra_bytes: int
+    family: str
 
 
 class Index:
@@ -32,7 +33,7 @@ class Index:
 
     def __init__(self, problem: Problem, count_steps: bool = False) -> None:
         number = {name: at for at, name in enumerate(problem.values)}
-        self.problem = problem
+        self.problem, self.count_steps = problem, count_steps
         self.sizes = list(problem.values.values())
         self.results = {number[name] for name in problem.results}
         self.once = [op.once for op in problem.ops]
@@ -46,7 +47,8 @@ class Index:
                 old = number[v.overwrites] if v.overwrites else NOTHING
                 extra = self.bytes_of(outputs) + v.workspace - (self.sizes[old] if v.overwrites else 0)
                 time = 1.0 if count_steps else v.time
-                self.choices.append(Choice(at, (op.name, v.name), inputs, outputs, old, time, v.workspace, extra))
+                step = op.name, v.name
+                self.choices.append(Choice(at, step, inputs, outputs, old, time, v.workspace, extra, v.family))
 
     def bytes_of(self, values: Sequence[int] | set[int]) -> int:
         return sum(self.sizes[value] for value in values)
@@ -88,6 +90,19 @@ class Index:
             memory.append(held + choice.extra_bytes)
         return memory[::-1]
 
+    def is_valid(self, plan: Plan) -> bool:
+        there: set[int] = set()
+        runs = [0] * len(self.of_op)
+        for c in plan:
+            choice = self.choices[c]
+            if not there.issuperset(choice.inputs):
+                return False
+            there.discard(choice.overwrites)
+            there.update(choice.outputs)
+            runs[choice.op] += 1
+        counts = zip(runs, self.once, self.optional, strict=True)
+        return self.results <= there and all((n or optional) and (n <= 1 or not once) for n, once, optional in counts)
+
     def peak(self, plan: Plan) -> int:
         return max(self.memory(plan), default=0)
 
@@ -98,6 +113,7 @@ class Index:
     def steps(self, plan: Plan) -> tuple[Step, ...]:
         return tuple(self.choices[c].step for c in plan)
 
-    def plan(self, steps: Sequence[Step]) -> Plan:
+    def adopt(self, other: "Index", plan: Plan) -> Plan:
+        """A plan of an index whose ops and variants are among these."""
         number = {choice.step: c for c, choice in enumerate(self.choices)}
-        return [number[step] for step in steps]
+        return [number[step] for step in other.steps(plan)]

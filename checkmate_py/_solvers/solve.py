@@ -1,53 +1,64 @@
 """Runs a solver within its time limit, and has the simulator check what comes back."""
 
 import math
-import numbers
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from .._budget import format_bytes, parse_budget
+from .._budget import Budget, format_bytes, parse_budget
 from .._errors import BudgetTooSmall, CheckmateError, brief
 from .._problem import Problem
 from .._progress import progress_bar
 from .._simulator import Replay, simulate
-from .._solution import FEASIBLE, OPTIMAL, Solution, check_solution
+from .._solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
 from .auto import CLOSED_GAP
-from .bounds import least_time
-from .floor import least_memory
+from .bounds import least_peak, least_time
+from .cut_bound import choose_cuts, cut_bound
+from .families import switch_off
+from .ilp.backends import check_backend
 from .index import Index, Plan
-from .seeds import keep_all
-from .task import SOLVERS, Clock, Task, in_background
+from .plans import keep_all
+from .settings import Settings, read_settings
+from .task import SOLVERS, Clock, Outcome, OutOfTime, Task, in_background
 
 T = TypeVar("T")
 
 _POLL_S = 0.1
 _UNWIND_S = 0.5
-_NO_VALID_ORDER = (
-    "No valid schedule was found at any budget. Look for a value that is overwritten, or not made, by an op "
-    "that may run only once, and that is needed later."
-)
+_BOUND_S = 2.0
+_WRITERS = ("checkmate", "checkmate-lp", "gist+checkmate", "monet")
 
 
-def solve(
-    problem: Problem, budget: int | float | str, *, solver: str = "auto", time_limit: float = 30, seed: int = 0
-) -> Solution:
-    """The fastest schedule that `solver` finds for `problem` within `budget`, in about `time_limit` seconds."""
-    check_options(solver, time_limit)
-    wanted = parse_budget(budget)
-    clock = Clock(time.monotonic() + time_limit)
-    index = Index(problem)
-    budget_bytes = wanted.in_bytes(eager_cost(problem).peak_bytes if wanted.kind == "share" else 0)
-    return _watch(lambda: _solve(index, budget_bytes, solver, clock, seed), clock, time_limit)
+def solve(problem: Problem, budget: int | float | str, **options: Any) -> Solution:
+    """The fastest schedule that is found for `problem` within `budget`.
+
+    The options are solver, time_limit, seed, work, margin, without, backend, write_model, mem_slots and
+    common_nodes. docs/solvers.md describes them.
+    """
+    if not isinstance(problem, Problem):
+        raise CheckmateError(f"Expected a Problem, found {brief(problem)}. Read a file with checkmate_py.load_problem.")
+    return solve_with(problem, parse_budget(budget), check_settings(options))
 
 
-def check_options(solver: str, time_limit: float) -> None:
-    if not isinstance(solver, str) or solver not in SOLVERS:
-        raise CheckmateError(f"There is no solver {brief(solver)}. Choose from: {', '.join(SOLVERS)}.")
-    if isinstance(time_limit, bool) or not isinstance(time_limit, numbers.Real) or not 0 < time_limit < math.inf:
-        raise CheckmateError(f"The time limit must be a positive number of seconds, found {brief(time_limit)}.")
+def check_settings(options: dict[str, Any]) -> Settings:
+    settings = read_settings(options)
+    if settings.solver not in SOLVERS:
+        raise CheckmateError(f"There is no solver {brief(settings.solver)}. Choose from: {', '.join(SOLVERS)}.")
+    if settings.write_model and settings.solver not in _WRITERS:
+        raise CheckmateError(
+            f"The solver {settings.solver} has no one program to write. These do: {', '.join(_WRITERS)}."
+        )
+    check_backend(settings.backend)
+    return settings
+
+
+def solve_with(problem: Problem, budget: Budget, settings: Settings) -> Solution:
+    clock = Clock() if settings.work else Clock(time.monotonic() + settings.time_limit)
+    budget_bytes = budget.in_bytes(eager_cost(problem).peak_bytes if budget.kind == "share" else 0)
+    return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes), clock, settings.time_limit)
 
 
 def eager_cost(problem: Problem) -> Replay:
@@ -59,57 +70,112 @@ def eager_cost(problem: Problem) -> Replay:
     return simulate(problem, index.steps(plan))
 
 
-def _watch(work: Callable[[], T], clock: Clock, time_limit: float) -> T:
+def _watch(work: Callable[[], T], clock: Clock, time_limit_s: float) -> T:
     """The work has its own thread, so that this one hears Ctrl-C while compiled code runs."""
-    running = in_background(work)
+    running, began = in_background(work), time.monotonic()
     try:
-        with progress_bar("Solving", time_limit, "s") as bar:
+        with progress_bar("Solving", time_limit_s, "s") as bar:
             while not wait([running], _POLL_S).done:
-                bar.update(min(time_limit - clock.left_s(), time_limit) - bar.n)
+                bar.total = max(bar.total, time.monotonic() - began)
+                bar.update(time.monotonic() - began - bar.n)
     finally:
         clock.cancelled.set()
         wait([running], _UNWIND_S)
     return running.result()
 
 
-def _solve(index: Index, budget_bytes: int | None, solver: str, clock: Clock, seed: int) -> Solution:
-    @cache
-    def leanest() -> Plan | None:
-        return least_memory(index.problem, clock)
+class _Solving:
+    """The solver works on `index`, which lacks what is switched off. Bounds and statuses are about `whole`."""
 
-    def floor() -> Plan:
-        plan = keep_all(index) if solver == "keep-all" else leanest()
-        if plan is None:
-            raise CheckmateError(_NO_VALID_ORDER)
+    def __init__(self, problem: Problem, settings: Settings, clock: Clock) -> None:
+        self.settings, self.clock, self.solver = settings, clock, SOLVERS[settings.solver]
+        self.whole = Index(problem)
+        self.index = Index(switch_off(problem, settings.without)) if settings.without else self.whole
+        self.floor = cache(self._find_floor)
+
+    def _find_floor(self) -> Plan | None:
+        unit = Index(self.index.problem, count_steps=True)
+        return self.solver.floor(Task(unit, 0, self.clock.stopped(), replace(self.settings, seed=0, write_model=None)))
+
+    def _lean(self) -> Plan:
+        if (plan := self.floor()) is None:
+            raise CheckmateError(
+                f"The solver {self.settings.solver} found no valid schedule at any budget. Look for a value that is "
+                "overwritten, or not made, by an op that may run only once, and that is needed later."
+            )
         return plan
 
-    start = floor() if budget_bytes is None else None
-    limit = index.peak(floor()) if budget_bytes is None else budget_bytes
-    outcome = SOLVERS[solver](Task(index, limit, clock, leanest, seed, start))
-    if outcome.plan is None:
-        raise _too_small(index, floor(), limit)
-    steps = index.steps(outcome.plan)
-    replay = simulate(index.problem, steps)
-    bound = min(max(outcome.lower_bound, least_time(index, limit)), replay.time)
-    status = OPTIMAL if replay.time <= bound * (1 + CLOSED_GAP) else FEASIBLE
-    solution = Solution(steps, limit, replay.peak_bytes, replay.time, status, bound, solver)
-    check_solution(index.problem, solution)
-    return solution
+    def _usable(self, budget_bytes: int) -> int:
+        return budget_bytes - math.ceil(budget_bytes * self.settings.margin)
 
+    def _budget_for(self, peak_bytes: int) -> int:
+        budget = max(int(peak_bytes / (1 - self.settings.margin)), 1)
+        while self._usable(budget) < peak_bytes:
+            budget += max(budget >> 50, 1)
+        return budget
 
-def _too_small(index: Index, lean: Plan, budget_bytes: int) -> BudgetTooSmall:
-    problem = index.problem
-    replay = simulate(problem, index.steps(lean))
-    choice = index.choices[lean[replay.peak_step]]
-    op = problem.ops[choice.op]
-    largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
-    held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
-    if rest := sum(problem.values[value] for value in largest[3:]):
-        held += f" and {format_bytes(rest)} in {len(largest) - 3} smaller values"
-    return BudgetTooSmall(
-        f"No schedule was found within {budget_bytes} bytes ({format_bytes(budget_bytes)}). The smallest budget "
-        f"that works is {replay.peak_bytes} bytes ({format_bytes(replay.peak_bytes)}). It is set at {op.name}"
-        f"{f' in {op.module}' if op.module else ''}, which needs {format_bytes(choice.workspace)} of workspace "
-        f"while holding {held}. Raise the budget, or use a smaller batch.",
-        replay.peak_bytes,
-    )
+    def solve(self, budget_bytes: int | None) -> Solution:
+        start = self._lean() if budget_bytes is None else None
+        budget = self._budget_for(self.index.peak(self._lean())) if budget_bytes is None else budget_bytes
+        task = Task(self.index, self._usable(budget), self.clock, self.settings, self.floor, start)
+        try:
+            outcome = self.solver.run(task)
+        except OutOfTime:
+            outcome = Outcome(None)
+        plan = task.best([outcome.plan, start])
+        if not task.fits(plan):
+            plan = self._lean()
+        assert plan is not None
+        bound = self._bound(task, budget, outcome, plan)
+        if not task.fits(plan):
+            raise self._too_small(plan, budget, INFEASIBLE if bound == math.inf else NOT_FOUND, outcome.exhausted)
+
+        steps = self.index.steps(plan)
+        replay = simulate(self.whole.problem, steps)
+        if bound > replay.time * (1 + 1e-9):
+            raise AssertionError(f"The lower bound {bound} is above a valid schedule's time, {replay.time}.")
+        bound = min(bound, replay.time)
+        exhausted = outcome.exhausted and task.fits(outcome.plan)
+        status = OPTIMAL if replay.time <= bound * (1 + CLOSED_GAP) else RESTRICTED if exhausted else FEASIBLE
+        restricted = None if outcome.restricted_bound is None else min(outcome.restricted_bound, replay.time)
+        solution = Solution(
+            steps, budget, replay.peak_bytes, replay.time, status, bound, self.settings.solver, restricted
+        )
+        check_solution(self.whole.problem, solution)
+        return solution
+
+    def _bound(self, task: Task, budget_bytes: int, outcome: Outcome, plan: Plan) -> float:
+        whole = self.whole
+        if budget_bytes < least_peak(whole):
+            return math.inf
+        if outcome.lower_bound is not None and task.index is whole and task.budget_bytes == budget_bytes:
+            return outcome.lower_bound
+        simple = least_time(whole, budget_bytes)
+        if task.fits(plan) and task.index.time(plan) <= simple * (1 + CLOSED_GAP):
+            return simple
+        allowed_s = min(_BOUND_S, self.settings.time_limit)
+        clock = self.clock if self.clock.is_stopped else Clock(time.monotonic() + allowed_s, self.clock.cancelled)
+        cuts = choose_cuts(whole, whole.adopt(task.index, plan), 1, clock)
+        return max(simple, cut_bound(whole, budget_bytes, cuts, clock))
+
+    def _too_small(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool) -> BudgetTooSmall:
+        problem = self.index.problem
+        replay = simulate(problem, self.index.steps(lean))
+        choice = self.index.choices[lean[replay.peak_step]]
+        op = problem.ops[choice.op]
+        largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
+        held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
+        if rest := sum(problem.values[value] for value in largest[3:]):
+            held += f" and {format_bytes(rest)} in {len(largest) - 3} more"
+        smallest, name = self._budget_for(replay.peak_bytes), self.settings.solver
+        other = "" if name == "auto" else " or the solver auto"
+        lacking = "has no schedule" if exhausted else "found no schedule"
+        verdict = "No schedule can fit" if status == INFEASIBLE else f"The solver {name} {lacking}"
+        return BudgetTooSmall(
+            f"{verdict} within {budget_bytes} bytes ({format_bytes(budget_bytes)}; status: {status}). The smallest "
+            f"budget found is {smallest} bytes ({format_bytes(smallest)}). It is set at {op.name}"
+            f"{f' in {op.module}' if op.module else ''}, which needs {format_bytes(choice.workspace)} of workspace "
+            f"while holding {held}. Raise the budget, or use a smaller batch{other}.",
+            smallest,
+            status,
+        )

@@ -33,10 +33,13 @@ def _selected(bits: Tensor, planes: tuple[Tensor, ...]) -> Iterator[Tensor]:
         yield torch.bitwise_and(bits, 1 << k, out=selected)[: len(plane)]
 
 
-def unpack(bits: Tensor, out: Tensor) -> None:
+def unpack(bits: Tensor, out: Tensor, divisor: float | None) -> None:
+    """Zeros and ones, divided by `divisor` if there is one."""
     planes = _planes(out)
     for plane, selected in zip(planes, _selected(bits, planes), strict=True):
         plane.copy_(selected.clamp_max_(1))
+        if divisor is not None:
+            plane.div_(divisor)
 
 
 def mask(grad: Tensor, bits: Tensor, out: Tensor) -> None:

@@ -51,18 +51,27 @@ def relu_sign_bits(node: Node, context: Context) -> Iterator[Call | Node]:
         yield Call("from-bits-in-place", bits.mask, args, updates=((grad.value, output),), overwrites=grad.value)
 
 
-@variants("intermediate", aten.bernoulli_.float, aten.bernoulli_.Tensor, aten.native_dropout.default)
+@variants("intermediate", aten.div_.Scalar, aten.native_dropout.default)
 def dropout_bits(node: Node, context: Context) -> Iterator[Node]:
-    """A mask of zeros and ones, unpacked instead of drawn again."""
-    call = node.calls[0]
+    """A mask, unpacked instead of drawn again. The CPU's is a draw of zeros and ones over the share that is kept."""
+    call, divisor = node.calls[0], None
     if call.function is aten.native_dropout.default:
         value = call.returns[1]
     else:
-        value = call.updates[0][1] if call.updates and call.updates[0][0] is None else None
+        drawn, value = call.updates[0] if call.updates else (None, None)
+        draw, divisor = context.maker[drawn].calls[0] if drawn else None, call.args[1]
+        if (
+            draw is None
+            or draw.function is not aten.bernoulli_.float
+            or not (draw.args[0].covers and call.args[0].covers)
+        ):
+            return
+        if not isinstance(divisor, float) or not 0 < divisor <= 1:
+            return
     if node.kind == "forward" and value and value.whole.covers and value.whole.layout.numel >= _LEAST_ELEMENTS:
         packed, packer = _bits_of(value, f"{node.name}.bits", node.module)
         yield packer
-        yield _node(f"{node.name}.unpack", node.module, bits.unpack, (packed.whole, value.whole), value)
+        yield _node(f"{node.name}.unpack", node.module, bits.unpack, (packed.whole, value.whole, divisor), value)
 
 
 @variants("intermediate", aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)

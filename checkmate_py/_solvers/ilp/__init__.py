@@ -1,1 +1,1 @@
-"""The mixed-integer program: `candidates` chooses its search space, `program` states it, `highs` solves it."""
+"""The mixed-integer program: `candidates` chooses its search space, `program` states it, `backends` solve it."""

@@ -1,12 +1,10 @@
-"""Search spaces for the program. Each is a list of steps that may run, in the order that they would."""
+"""A search space for the program is a list of steps that may run, in the order that they would."""
 
 import random
 from collections import defaultdict
 from dataclasses import dataclass
 
 from ..index import NOTHING, Index, Plan
-
-MOST_OPS_FOR_STAGES = 40
 
 
 @dataclass(frozen=True)
@@ -16,17 +14,6 @@ class Candidate:
     choices: tuple[int, ...]
     forced: bool = False
     start: int = NOTHING
-
-
-def stages(index: Index) -> list[Candidate]:
-    """Checkmate's space: a stage for each op's first run, in which any earlier op may run again before it."""
-    candidates: list[Candidate] = []
-    again: list[Candidate] = []
-    for op, group in enumerate(index.useful):
-        candidates += [*again, Candidate(tuple(group), forced=not index.optional[op])]
-        if index.optional[op] or not index.once[op]:
-            again.append(Candidate(tuple(group)))
-    return candidates + [c for c in again if index.results.intersection(index.choices[c.choices[0]].outputs)]
 
 
 def around(index: Index, plan: Plan, size: int, rng: random.Random) -> list[Candidate]:

@@ -9,20 +9,24 @@ Only R is declared integer: once it is fixed, every read forces S to 1 back to t
 Entries that the forced candidates decide are constants, so a large plan with a few free steps is a small program.
 """
 
+import math
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pulp
 
+from ..._files import write_bytes
 from ..index import NOTHING, Index, Plan
 from ..task import Clock
+from . import backends
 from .candidates import Candidate
-from .highs import Highs
 
 Term = Any  # an int where the value is known, else a PuLP expression
 
-# HiGHS accepts a row that is broken by its tolerance. After an answer that the replay rejects, the budget is
+# A back end accepts a row that is broken by its tolerance. After an answer that the replay rejects, the budget is
 # lowered by these shares in turn.
 _MARGINS = (0.0, 1e-6, 1e-4)
 _LONGEST_SUM = 8
@@ -34,6 +38,8 @@ class Answer:
 
     plan: Plan | None
     finished: bool
+    picks: tuple[int, ...] = ()  # for each candidate, its variant or NOTHING
+    bound: float | None = None  # on the time of plans among the candidates
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,21 @@ def _known(term: Term, value: int) -> bool:
 
 
 class Program:
-    def __init__(self, index: Index, candidates: list[Candidate], budget_bytes: int) -> None:
+    """Building raises OutOfTime if `clock` runs out."""
+
+    def __init__(
+        self,
+        index: Index,
+        candidates: list[Candidate],
+        budget_bytes: int,
+        clock: Clock | None = None,
+        relaxed: bool = False,
+    ) -> None:
+        self._check_time = (clock or Clock()).check
+        self._category = pulp.LpContinuous if relaxed else pulp.LpInteger
+        self._stored: dict[int, list[tuple[int, Term]]] = defaultdict(list)
         self.index, self.candidates, self.budget_bytes = index, candidates, budget_bytes
         self.model = pulp.LpProblem("checkmate", pulp.LpMinimize)
-        self._contradiction = False
         self._scale = max(budget_bytes, 1)  # bytes as coefficients cause false infeasibility
         self._limit = self.model.add_variable("limit", 0, budget_bytes / self._scale)
         self.runs = [self._choose_variant(at, candidate) for at, candidate in enumerate(candidates)]
@@ -60,6 +77,7 @@ class Program:
         growth: list[list[Term]] = [[] for _ in candidates]
         events = self._events()
         for value in range(len(index.sizes)):
+            self._check_time()
             self._store_and_free(value, events[value], growth)
         self._fit_memory(growth)
         self._minimize_time()
@@ -67,14 +85,15 @@ class Program:
     def _require(self, slack: Term) -> None:
         """slack >= 0"""
         if isinstance(slack, int | float):
-            self._contradiction |= slack < 0
+            if slack < 0:  # kept as a row, so that a written model is infeasible too
+                self.model.addConstraint(self._limit <= -1)
         else:
             self.model.addConstraint(slack >= 0)
 
     def _choose_variant(self, at: int, candidate: Candidate) -> dict[int, Term]:
         if candidate.forced and len(candidate.choices) == 1:
             return {candidate.choices[0]: 1}
-        runs = {c: self.model.add_variable(f"R_{at}_{c}", cat=pulp.LpBinary) for c in candidate.choices}
+        runs = {c: self.model.add_variable(f"R_{at}_{c}", 0, 1, self._category) for c in candidate.choices}
         if len(runs) > 1:
             total = pulp.lpSum(runs.values())
             self.model.addConstraint(total == 1 if candidate.forced else total <= 1)
@@ -99,6 +118,7 @@ class Program:
     def _events(self) -> dict[int, list[_Event]]:
         events = defaultdict(list)
         for at, candidate in enumerate(self.candidates):
+            self._check_time()
             roles: dict[int, tuple[list[int], list[int], list[int]]] = defaultdict(lambda: ([], [], []))
             for c in candidate.choices:
                 choice = self.index.choices[c]
@@ -133,6 +153,7 @@ class Program:
                 self._require(freed - event.overwrites)
             if self.index.sizes[value]:
                 growth[event.at].append((event.makes - freed) * (self.index.sizes[value] / self._scale))
+            self._stored[value].append((event.at, stored))
             before = stored
         if not events:
             self._require(-is_result)
@@ -142,6 +163,7 @@ class Program:
         used, known = pulp.LpAffineExpression(), 0.0
         highest: float | None = None  # over the fixed steps since `used` last changed, which share one row
         for at, runs in enumerate(self.runs):
+            self._check_time()
             extra = _sum([run * (self.index.choices[c].extra_bytes / self._scale) for c, run in runs.items()])
             if isinstance(extra, int | float):
                 highest = max(known + extra, known + extra if highest is None else highest)
@@ -163,12 +185,11 @@ class Program:
     def _minimize_time(self) -> None:
         times = [(run, self.index.choices[c].time) for runs in self.runs for c, run in runs.items()]
         free = [(run, time) for run, time in times if not isinstance(run, int)]
-        unit = sum(time for _, time in free) / max(len(free), 1) or 1.0
+        self._fixed_time = sum(time for run, time in times if isinstance(run, int))
+        unit = self._unit = sum(time for _, time in free) / max(len(free), 1) or 1.0
         self.model.setObjective(pulp.LpAffineExpression([(self._limit, 0), *((run, t / unit) for run, t in free)]))
 
-    def solve(self, clock: Clock) -> Answer:
-        if self._contradiction:
-            return Answer(None, finished=True)
+    def solve(self, clock: Clock, backend: str = backends.HIGHS, whole: bool = False) -> Answer:
         warm = any(candidate.start != NOTHING for candidate in self.candidates)
         start = [
             (run, float(c == candidate.start))
@@ -177,15 +198,38 @@ class Program:
             if warm and not isinstance(run, int)
         ]
         for margin in _MARGINS:
-            self._limit.upBound = self.budget_bytes / self._scale - margin
-            highs = Highs(clock, start)
-            highs.run(self.model)
-            if not highs.has_solution:
-                return Answer(None, highs.finished and not margin)
-            plan = [c for runs in self.runs for c, run in runs.items() if pulp.value(run) > 0.5]
-            if self.index.peak(plan) <= self.budget_bytes:
-                return Answer(plan, highs.finished)
+            self._limit.upBound = max(self.budget_bytes / self._scale - margin, 0)
+            ending = backends.run(self.model, clock, backend, start, whole)
+            bound = max(self._fixed_time + ending.bound * self._unit, 0) if math.isfinite(ending.bound) else None
+            if not ending.has_solution:
+                return Answer(None, ending.finished and not margin, bound=bound)
+            picks = tuple(next((c for c, run in runs.items() if _value(run) > 0.5), NOTHING) for runs in self.runs)
+            plan = [c for c in picks if c != NOTHING]
+            if self.index.is_valid(plan) and self.index.peak(plan) <= self.budget_bytes:
+                return Answer(plan, ending.finished, picks, bound)
         return Answer(None, finished=False)
+
+    def relax(self, clock: Clock, backend: str, share: float) -> float | None:
+        """The time of a relaxed program with this share of the budget, or None if it was not solved."""
+        self._limit.upBound = share * self.budget_bytes / self._scale
+        ending = backends.run(self.model, clock, backend)
+        return self._fixed_time + ending.bound * self._unit if ending.finished and ending.has_solution else None
+
+    def stored(self) -> dict[int, list[tuple[int, float]]]:
+        """The solved S: for each value, the candidates that could touch it, and how much of it is held after each."""
+        return {value: [(at, _value(term)) for at, term in terms] for value, terms in self._stored.items()}
+
+    def write(self, path: str | None) -> None:
+        """As an LP or MPS file. Its objective is in units of the mean step, without the steps that are fixed."""
+        if path is not None:
+            with tempfile.TemporaryDirectory() as folder:
+                draft = Path(folder, "model")
+                (self.model.writeMPS if path.lower().endswith(".mps") else self.model.writeLP)(str(draft))
+                write_bytes(path, draft.read_bytes())
+
+
+def _value(term: Term) -> float:
+    return pulp.value(term) or 0.0
 
 
 def _sum(terms: list[Term]) -> Term:

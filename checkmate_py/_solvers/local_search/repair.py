@@ -84,6 +84,8 @@ def _early_position(t: Tables, variant: int, position: int) -> int:
 @compiled
 def supply(t: Tables, value: int, reader: int, depth: int) -> bool:
     """Make `value` for the step `reader`, and up to `depth` / 2 levels of what that needs."""
+    if t.producers_start[value] == t.producers_start[value + 1]:
+        return False
     position = end_position(t) if reader == END else t.position[reader]
     variant = _pick_producer(t, value, position)
     may_repeat = t.runs[t.op[variant]] < t.most_runs[t.op[variant]]

@@ -14,19 +14,18 @@ _MOVES_PER_CALL = 40_000  # some tens of milliseconds, after which the caller ma
 class Search:
     """Holds the best plan seen: the fastest within the budget or, until one fits, the one with the lowest peak."""
 
-    def __init__(self, index: Index, plan: Plan, budget_bytes: int, seed: int, recompute: bool = True) -> None:
-        self._tables = t = T.make_tables(index, plan, recompute)
+    def __init__(self, index: Index, plan: Plan, budget_bytes: int, seed: int) -> None:
+        self._tables = t = T.make_tables(index, plan)
         self._step_time = sum(min(index.choices[c].time for c in group) for group in index.of_op) / len(index.of_op)
         self._step_time = self._step_time or float(t.time.max()) or 1.0
         self._epoch = max(_LEAST_EPOCH, 2 * len(index.of_op))
         t.ints[T.RANDOM] = (seed * 0x9E3779B97F4A7C15 + 1) % 2**63
         t.ints[T.BUDGET] = budget_bytes
         t.ints[T.BEST_PEAK], t.floats[T.BEST_TIME] = index.peak(plan), index.time(plan)
-        t.ints[T.BEST_LENGTH] = len(plan)
-        t.best[: len(plan)] = plan
+        t.ints[T.LENGTH] = t.ints[T.BEST_LENGTH] = len(plan)
+        t.current[: len(plan)] = t.best[: len(plan)] = plan
         self._byte_price = self._step_time * len(index.of_op) / max(budget_bytes, 1)
         t.floats[[T.WEIGHT, T.LEAST_WEIGHT, T.MOST_WEIGHT]] = [self._byte_price * f for f in (0.1, 1e-4, 100)]
-        self.back_to_best()
 
     @property
     def best(self) -> Plan:
@@ -40,13 +39,12 @@ class Search:
     def best_time(self) -> float:
         return float(self._tables.floats[T.BEST_TIME])
 
-    def back_to_best(self) -> None:
-        t = self._tables
-        t.current[:] = t.best
-        t.ints[T.LENGTH] = t.ints[T.BEST_LENGTH]
-
     def aim_at(self, budget_bytes: int) -> None:
         self._tables.ints[T.BUDGET] = budget_bytes
+
+    def price_excess(self, time_per_byte: float) -> None:
+        """Start from this price, in a search that is too short to find its own."""
+        self._tables.floats[[T.WEIGHT, T.MOST_WEIGHT]] = time_per_byte, 100 * time_per_byte
 
     def cool(self, moves: int, hot: float, cold: float, hurry: Callable[[], float]) -> None:
         """Anneal from `hot` to `cold`, given as shares of an average op's time.

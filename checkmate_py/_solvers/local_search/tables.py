@@ -106,7 +106,7 @@ def as_pointers(context: Any, tables: Any) -> Any:
     return result(tables), generate
 
 
-def make_tables(index: Index, plan: Plan, recompute: bool) -> Tables:
+def make_tables(index: Index, plan: Plan) -> Tables:
     choices, ops, values = index.choices, len(index.of_op), len(index.sizes)
     max_steps = max(6 * ops, 2 * len(plan)) + 64
     leaves = 1 << (max_steps // FILL + 1).bit_length()
@@ -136,7 +136,7 @@ def make_tables(index: Index, plan: Plan, recompute: bool) -> Tables:
         **lists("better", [_better(index, c) for c in range(len(choices))]),
         **lists("variants", index.useful),
         least_runs=array([not optional for optional in index.optional]),
-        most_runs=array([max_steps if recompute and not once else 1 for once in index.once]),
+        most_runs=array([1 if once else max_steps for once in index.once]),
         runs=zeros(ops),
         size=array(index.sizes),
         is_result=array([value in index.results for value in range(values)]),

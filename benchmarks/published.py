@@ -1,0 +1,60 @@
+"""Every solver on a folder of published problems, as shares of the published times.
+
+    python benchmarks/published.py FOLDER --solvers auto rotor dtr
+
+The folder holds problem files and a cases.json that maps each one's name to a list of
+{"label", "budget", "published_time"}. `auto-no-ilp` is `auto` with local search alone.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+from pathlib import Path
+from unittest import mock
+
+import checkmate_py as cm
+
+
+def solve(problem: cm.Problem, budget: int, solver: str, time_limit: float) -> cm.Solution:
+    with contextlib.ExitStack() as stack:
+        if solver == "auto-no-ilp":
+            solver = "auto"
+            stack.enter_context(mock.patch("checkmate_py._solvers.auto._POLISH_SHARE", 0.0))
+        return cm.solve(problem, budget, solver=solver, time_limit=time_limit)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--solvers", nargs="+", default=["auto"])
+    parser.add_argument("--names", nargs="+")
+    parser.add_argument("--labels", nargs="+")
+    parser.add_argument("--time-limit", type=float, default=30)
+    options = parser.parse_args()
+    cases = [
+        (name, case)
+        for name, listed in json.loads((options.folder / "cases.json").read_text()).items()
+        for case in listed
+        if name in (options.names or [name]) and case["label"] in (options.labels or [case["label"]])
+    ]
+    for solver in options.solvers:
+        shares = []
+        for name, case in cases:
+            problem, start = cm.load_problem(options.folder / f"{name}.json"), time.perf_counter()
+            try:
+                solution = solve(problem, case["budget"], solver, options.time_limit)
+                shares.append(solution.time / case["published_time"])
+                result = f"{shares[-1]:.4f}  gap {solution.gap:6.1%}  {solution.status}"
+            except cm.BudgetTooSmall as refusal:
+                result = refusal.status
+            except cm.CheckmateError:
+                result = "too large"
+            print(f"{solver:15}{name:21}{case['label']:7}{time.perf_counter() - start:4.0f} s  {result}", flush=True)
+        summary = f", mean {statistics.geometric_mean(shares):.4f}, worst {max(shares):.4f}" if shares else ""
+        print(f"{solver}: solved {len(shares)} of {len(cases)}{summary}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""How planning grows with the graph.
+
+    python benchmarks/scale.py growth    # time at equal quality, and the planner's memory, from 1,000 to 10,000 ops
+    python benchmarks/scale.py models    # DenseNet-121, DenseNet-201 and a 48-layer transformer at 33%
+
+`growth` stacks residual blocks with made-up costs. In the `alike` graphs all blocks have one shape; in the `varied`
+ones no two do, so nothing can be solved once and reused.
+"""
+
+import argparse
+import multiprocessing
+import random
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+
+import checkmate_py as cm
+from checkmate_py._problem import Op, Variant
+from checkmate_py._solvers import eager_cost
+
+BUDGET = "33%"
+WORK = (100, 200, 400, 800, 1600)
+EQUAL_QUALITY = 1.005  # a schedule's time over eager's may be this many times the small graph's best
+MIB = 2**20
+
+
+def residual_stack(ops: int, varied: bool) -> cm.Problem:
+    rng = random.Random(0)
+    values, forward, backward = {"x0": MIB}, [Op("x0", (Variant("default", (), ("x0",), 1.0),))], []
+
+    def op(name: str, inputs: list[str], size: int, cost: float, pointwise: bool = False, once: bool = False) -> Op:
+        values[name] = size
+        cost *= rng.uniform(0.95, 1.05)
+        variants = [Variant("default", tuple(inputs), (name,), cost)]
+        if pointwise:
+            variants.append(Variant("in-place", tuple(inputs), (name,), cost, overwrites=inputs[0]))
+        return Op(name, tuple(variants), once)
+
+    blocks = ops // 12
+    for at in range(blocks):
+        wide = 4 * MIB + (1024 * rng.randint(-1024, 1024) if varied else 0)
+        x, norm, up, act, down = (f"{kind}{at}" for kind in ("x", "norm", "up", "act", "down"))
+        grad = f"dx{at + 1}"
+        forward += [
+            op(norm, [x], MIB, 0.2),
+            op(up, [norm], wide, 2),
+            op(act, [up], wide, 0.5, pointwise=True),
+            op(down, [act], MIB, 2),
+            op(f"x{at + 1}", [down, x], MIB, 0.1, pointwise=True),
+        ]
+        backward += [
+            op(f"dx{at}", [f"dbranch{at}", grad], MIB, 0.1, pointwise=True, once=True),
+            op(f"dbranch{at}", [f"dnorm{at}", x], MIB, 0.4, once=True),
+            op(f"dnorm{at}", [f"dup{at}"], MIB, 2, once=True),
+            op(f"dw_up{at}", [f"dup{at}", norm], MIB // 32, 2, once=True),
+            op(f"dup{at}", [f"dact{at}", up], wide, 0.7, pointwise=True, once=True),
+            op(f"dact{at}", [grad], wide, 2, once=True),
+            op(f"dw_down{at}", [grad, act], MIB // 32, 2, once=True),
+        ]
+    loss = op(f"dx{blocks}", [f"x{blocks}"], MIB, 1, once=True)
+    results = tuple(name for name in values if name.startswith("dw"))
+    return cm.Problem("stack", values, results, (*forward, loss, *reversed(backward)))
+
+
+def one_solve(ops: int, varied: bool, work: int) -> tuple[float, float, float]:
+    """The schedule's time over eager's, the seconds to plan it, and the MiB that planning added to the process."""
+    cm.solve(residual_stack(120, varied), BUDGET, work=10)  # loads the compiled code
+    problem = residual_stack(ops, varied)
+    before, start = psutil.Process().memory_info().rss, time.perf_counter()
+    solution = cm.solve(problem, BUDGET, work=work)
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return solution.time / eager_cost(problem).time, seconds, (peak - before) / MIB
+
+
+def in_new_process(*arguments: int) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(one_solve, *arguments).result()
+
+
+def growth() -> None:
+    for varied in (False, True):
+        kind, target, rows = (
+            "varied" if varied else "alike",
+            EQUAL_QUALITY * in_new_process(1000, varied, WORK[-1])[0],
+            [],
+        )
+        for ops in (1000, 10_000):
+            for work in WORK:
+                quality, seconds, memory = in_new_process(ops, varied, work)
+                if quality <= target:
+                    break
+            rows.append((seconds, memory))
+            reached = "" if quality <= target else "  SHORT of equal quality"
+            print(
+                f"{kind:7}{ops:6} ops  work {work:4}  step x{quality:.4f}  {seconds:5.1f} s  {memory:4.0f} MiB{reached}"
+            )
+        print(f"{kind:7}growth: time x{rows[1][0] / rows[0][0]:.1f}, memory x{rows[1][1] / rows[0][1]:.1f}", flush=True)
+
+
+def models() -> None:
+    import torch
+    import torchvision
+
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    for name, model, x in (
+        ("densenet121", torchvision.models.densenet121(), torch.randn(8, 3, 224, 224)),
+        ("densenet201", torchvision.models.densenet201(), torch.randn(8, 3, 224, 224)),
+        ("transformer48", torch.nn.TransformerEncoder(layer, 48), torch.randn(4, 256, 128)),
+    ):
+        problem = cm.extract(model, (x,))
+        eager, start = eager_cost(problem), time.perf_counter()
+        solution = cm.solve(problem, BUDGET)
+        shares = (
+            f"memory x{solution.peak_bytes / eager.peak_bytes:.2f}  step x{solution.time / eager.time:.3f} (predicted)"
+        )
+        print(
+            f"{name:14}{len(problem.ops):5} ops  {shares}  gap {solution.gap:.1%}  {time.perf_counter() - start:.0f} s"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=["growth", "models"])
+    {"growth": growth, "models": models}[parser.parse_args().part]()

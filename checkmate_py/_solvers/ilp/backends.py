@@ -1,0 +1,125 @@
+"""Runs a PuLP model on HiGHS or on another back end, and says how the run ended."""
+
+import math
+import threading
+from collections.abc import Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import highspy
+import numpy as np
+import pulp
+
+from ..._errors import CheckmateError, brief
+from ..task import Clock, in_background
+
+Start = Sequence[tuple[Any, float]]
+
+HIGHS = "highs"
+_PULP_NAMES = {
+    "cbc": ("COIN_CMD", "PULP_CBC_CMD"),
+    "gurobi": ("GUROBI", "GUROBI_CMD"),
+    "scip": ("SCIP_PY", "SCIP_CMD"),
+    "cplex": ("CPLEX_PY", "CPLEX_CMD"),
+}
+_RELATIVE_GAP = 1e-5
+_POLL_S = 0.05
+_GRACE_S = 0.3  # a back end's own time limit is soft
+_NODES_WITHOUT_DEADLINE = 200
+
+
+@dataclass(frozen=True)
+class Ending:
+    """`finished` means optimal, or infeasible if there is no solution. `bound` is on the objective."""
+
+    has_solution: bool = False
+    finished: bool = False
+    bound: float = -math.inf
+
+
+def check_backend(backend: str) -> None:
+    if backend.lower() != HIGHS:
+        _pulp_name(backend)
+
+
+def _pulp_name(backend: str) -> str:
+    every = {name.lower(): name for name in pulp.listSolvers()}
+    names = [every[name.lower()] for name in _PULP_NAMES.get(backend.lower(), (backend,)) if name.lower() in every]
+    if not names:
+        raise CheckmateError(
+            f"There is no back end {brief(backend)}. Use highs, cbc, gurobi, scip or a PuLP solver's name."
+        )
+    for name in names:
+        if pulp.getSolver(name, msg=False).available():
+            return name
+    raise CheckmateError(
+        f"The back end {brief(backend)} is not installed, or PuLP cannot find it. Install it, or use highs."
+    )
+
+
+def run(model: pulp.LpProblem, clock: Clock, backend: str = HIGHS, start: Start = (), whole: bool = False) -> Ending:
+    """Returns by the deadline even if the back end does not. Without one, HiGHS counts nodes unless `whole`."""
+    abandoned = threading.Event()
+    if backend.lower() == HIGHS:
+        solving = in_background(partial(_run_highs, model, clock, start, abandoned, whole))
+        grace_s = _GRACE_S
+    else:
+        solving = in_background(partial(_run_other, model, clock, start, _pulp_name(backend)))
+        grace_s = 10 * _GRACE_S  # it may have to write and read files
+    try:
+        while not wait([solving], _POLL_S).done:
+            if clock.left_s() < -grace_s:
+                return Ending()
+        return solving.result()
+    finally:
+        abandoned.set()
+
+
+def _run_highs(model: pulp.LpProblem, clock: Clock, start: Start, abandoned: threading.Event, whole: bool) -> Ending:
+    """PuLP's own class has no warm start, and calls a run that was cut short optimal. So it only builds the model."""
+    # HiGHS keeps a scheduler for each calling thread, and each run has a new thread, so `threads` is safe.
+    builder = pulp.HiGHS(msg=False, gapRel=_RELATIVE_GAP, gapAbs=0, threads=1)
+    builder.createAndConfigureSolver(model)
+    builder.buildSolverModel(model)
+    highs, model.solverModel = model.solverModel, None
+    if start:
+        columns = np.array([variable.index for variable, _ in start], np.int32)
+        highs.setSolution(len(columns), columns, np.array([value for _, value in start]))
+    highs.setOptionValue("time_limit", max(clock.left_s(), 0.0))
+    if clock.is_stopped and not whole:
+        highs.setOptionValue("mip_max_nodes", _NODES_WITHOUT_DEADLINE)
+    highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
+    if not model.isMIP():
+        highs.cbSimplexInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
+    highs.run()
+    status, info = highs.getModelStatus(), highs.getInfo()
+    if status == highspy.HighsModelStatus.kInfeasible:
+        return Ending(False, True, math.inf)
+    optimal = status == highspy.HighsModelStatus.kOptimal
+    has_solution = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+    if has_solution:
+        values = highs.getSolution().col_value
+        for variable in model.variables():
+            variable.varValue = values[variable.index]
+    cut_short = (highspy.HighsModelStatus.kTimeLimit, highspy.HighsModelStatus.kSolutionLimit)
+    if model.isMIP() and (optimal or status in cut_short):
+        return Ending(has_solution, optimal, info.mip_dual_bound)
+    return Ending(has_solution, optimal, info.objective_function_value if optimal else -math.inf)
+
+
+def _run_other(model: pulp.LpProblem, clock: Clock, start: Start, name: str) -> Ending:
+    options: dict[str, Any] = {} if clock.is_stopped else {"timeLimit": max(clock.left_s(), 0.1)}
+    if start and name.startswith(("COIN_CMD", "PULP_CBC", "GUROBI", "CPLEX")):
+        options["warmStart"] = True
+        for variable, value in start:
+            variable.setInitialValue(value)
+    try:
+        model.solve(pulp.getSolver(name, msg=False, **options))
+    except pulp.PulpSolverError as error:
+        raise CheckmateError(f"The back end {name} failed: {error}") from error
+    if model.sol_status == pulp.LpSolutionOptimal:
+        return Ending(True, True, pulp.value(model.objective) or 0.0)
+    infeasible = model.status == pulp.LpStatusInfeasible and clock.left_s() > 0
+    return Ending(model.sol_status == pulp.LpSolutionIntegerFeasible, infeasible)

@@ -1,0 +1,80 @@
+"""The options that every entry point passes to the solvers."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from .._errors import CheckmateError, brief
+from .._files import check_writable
+from .families import SWITCHES
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/solvers.md describes each."""
+
+    solver: str = "auto"
+    time_limit: float = 30
+    seed: int = 0
+    work: int | None = None
+    margin: float = 0.0
+    without: tuple[str, ...] = ()
+    backend: str = "highs"
+    write_model: str | None = None
+    mem_slots: int = 500
+    common_nodes: tuple[str, ...] = ()
+
+
+def read_settings(options: dict[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    for name in options.keys() - set(known):
+        raise CheckmateError(f"There is no option {brief(name)}. The solvers take: {', '.join(known)}.")
+    given = Settings(**options)
+
+    def require(name: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise CheckmateError(
+                f"The {name.replace('_', ' ')} must be {expected}, found {brief(getattr(given, name))}."
+            )
+
+    require("solver", isinstance(given.solver, str), "a name")
+    require("backend", isinstance(given.backend, str), "a name")
+    require(
+        "time_limit", _is_number(given.time_limit) and 0 < given.time_limit < math.inf, "a positive number of seconds"
+    )
+    require("seed", _is_whole(given.seed, 0), "a whole number, 0 or more")
+    require("work", given.work is None or _is_whole(given.work, 1), "a positive number of moves for each op")
+    require("margin", _is_number(given.margin) and 0 <= given.margin < 1, "a share from 0 to below 1, such as 0.05")
+    require("mem_slots", _is_whole(given.mem_slots, 1) and given.mem_slots <= 100_000, "from 1 to 100,000")
+    without = sorted({name.strip().lower().replace("_", "-") for name in _names(given.without, "without")})
+    for name in without:
+        if name not in SWITCHES:
+            raise CheckmateError(f"Cannot switch off {brief(name)}. Choose from: {', '.join(SWITCHES)}.")
+    path = given.write_model
+    if path is not None:
+        require("write_model", Path(str(path)).suffix.lower() in (".lp", ".mps"), "a path that ends in .lp or .mps")
+        check_writable(path)
+    return Settings(
+        given.solver, float(given.time_limit), int(given.seed), given.work and int(given.work), float(given.margin),
+        tuple(without), given.backend, path and os.fspath(path), int(given.mem_slots),
+        _names(given.common_nodes, "common_nodes"),
+    )  # fmt: skip
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_whole(value: Any, least: int) -> bool:
+    return _is_number(value) and isinstance(value, numbers.Integral) and int(value) >= least
+
+
+def _names(value: object, option: str) -> tuple[str, ...]:
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise CheckmateError(f"`{option}` must be a list of names, found {brief(value)}.")
+    return tuple(map(str, names))
