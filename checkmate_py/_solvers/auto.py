@@ -25,7 +25,7 @@ _FIRST_MOVES_PER_OP, _LEAST_MOVES = 300, 10_000
 _GROWTH = 3
 _IDLE_ROUNDS = 3
 _SEED_SHARE, _BOUND_SHARE, _POLISH_SHARE = 0.25, 0.15, 0.15  # of the time that is left
-_CUTS = (1, 6)
+_MOST_CUTS, _MOST_CUT_OPS = 6, 6000  # each cut adds a copy of the graph to the bound's program
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
 
@@ -109,7 +109,8 @@ class _Run:
         def bound(count: int) -> float:
             return cut_bound(index, self.task.budget_bytes, choose_cuts(index, self.plan or [], count, clock), clock)
 
-        self.bound = max(self.bound, *(run.result() for run in [in_background(partial(bound, n)) for n in _CUTS]))
+        counts = {1, max(min(_MOST_CUTS, _MOST_CUT_OPS // len(index.of_op) - 1), 1)}
+        self.bound = max(self.bound, *(run.result() for run in [in_background(partial(bound, n)) for n in counts]))
 
     def _chain(self, moves: int, number: int, chain: int) -> Plan:
         task, began = self.task, time.monotonic()

@@ -19,6 +19,7 @@ from .plans import plain_plan, turn_of
 from .task import Clock, OutOfTime
 
 _TRIES = 8
+_MOST_INTEGER = 6000  # ops times phases. Past it the LP is solved, which is tight where no one value weighs much
 _SAFETY = 1e-6  # of the bound and of the budget, against the back end's tolerances
 
 
@@ -79,6 +80,7 @@ class _Relaxation:
     def __init__(self, index: Index, budget_bytes: int, cuts: list[int], clock: Clock) -> None:
         self.index, self.budget_bytes = index, budget_bytes
         self.model = pulp.LpProblem("cuts", pulp.LpMinimize)
+        self._category = pulp.LpInteger if len(index.of_op) * (len(cuts) + 1) <= _MOST_INTEGER else pulp.LpContinuous
         self.unit = sum(choice.time for choice in index.choices) / len(index.choices) or 1.0
         self._runs: dict[int, list[Any]] = defaultdict(list)
         self._times: list[tuple[Any, float]] = [(self.model.add_variable("nothing", 0, 0), 0)]
@@ -99,7 +101,7 @@ class _Relaxation:
         self.model.setObjective(pulp.LpAffineExpression(self._times))
 
     def _run(self, name: str, c: int) -> Any:
-        run = self.model.add_variable(name, cat=pulp.LpBinary)
+        run = self.model.add_variable(name, 0, 1, self._category)
         self._runs[self.index.choices[c].op].append(run)
         self._times.append((run, self.index.choices[c].time / self.unit))
         return run
@@ -146,7 +148,7 @@ class _Relaxation:
     def _cut(self, phase: int, cut: int, supply: dict[int, list[Any]]) -> dict[int, list[Any]]:
         index, scale = self.index, max(self.budget_bytes, 1)
         held = {
-            value: self.model.add_variable(f"h_{phase}_{value}", cat=pulp.LpBinary)
+            value: self.model.add_variable(f"h_{phase}_{value}", 0, 1, self._category)
             for value, ways in supply.items()
             if ways
         }
