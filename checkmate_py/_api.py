@@ -9,12 +9,13 @@ from torch import nn
 
 from ._budget import Budget
 from ._capture import Capture, Trace
+from ._case import Case
 from ._errors import CheckmateError, brief
-from ._planned import PlannedForward
-from ._planner import Case, Options, Planner, make_schedule, measure
+from ._planned import PlannedForward, traced_forward
+from ._planner import Planner, make_schedule
 from ._problem import Problem
-from ._schedule import Schedule
-from ._solution import check_solution
+from ._schedule import Schedule, check_schedule
+from ._search import Options
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,6 +27,7 @@ def optimize(
     schedule: Schedule | None = None,
     exact: bool = False,
     reserve: int | str = 0,
+    drop_logits: bool = False,
     **solver_options: Any,
 ) -> M:
     """Make `model` train within `budget`, or by `schedule`. The module is changed in place and returned.
@@ -35,7 +37,7 @@ def optimize(
     _check_model(model)
     if (budget is None) == (schedule is None):
         raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
-    options = Options.read(1 if budget is None else budget, exact, reserve, solver_options)
+    options = Options.read(1 if budget is None else budget, exact, reserve, drop_logits, solver_options)
     if schedule is not None:
         options = _options_for(schedule, options)
     restore(model)
@@ -46,10 +48,17 @@ def optimize(
 def _options_for(schedule: Schedule, asked: Options) -> Options:
     if not isinstance(schedule, Schedule):
         raise CheckmateError(f"Expected a Schedule, found {brief(schedule)}. Read a file with checkmate_py.load(path).")
-    check_solution(schedule.problem, schedule.solution)
-    if (asked.exact and not schedule.exact) or asked.reserve_bytes not in (0, schedule.reserve_bytes):
-        raise CheckmateError("The schedule was planned with another `exact` or `reserve`. Pass those to plan instead.")
-    return Options(Budget("bytes", schedule.budget_bytes), schedule.exact, schedule.reserve_bytes, asked.settings)
+    check_schedule(schedule)
+    if (
+        asked.exact > schedule.exact
+        or asked.drop_logits > schedule.drop_logits
+        or asked.reserve_bytes not in (0, schedule.reserve_bytes)
+    ):
+        raise CheckmateError(
+            "The schedule was planned with another `exact`, `reserve` or `drop_logits`. Pass those to plan."
+        )
+    budget = Budget("bytes", schedule.budget_bytes)
+    return Options(budget, asked.settings, schedule.exact, schedule.reserve_bytes, schedule.drop_logits)
 
 
 def plan(
@@ -60,6 +69,7 @@ def plan(
     *,
     exact: bool = False,
     reserve: int | str = 0,
+    drop_logits: bool = False,
     **solver_options: Any,
 ) -> Schedule:
     """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
@@ -67,10 +77,11 @@ def plan(
     budget: bytes, a size ("8GiB"), a share of eager's peak ("40%", 0.4), "min" or "auto".
     exact: use only variants whose results equal eager's bit for bit.
     reserve: bytes of the budget to leave free, for a loss that is computed outside the model.
+    drop_logits: leave "logits" out of an output that has a "loss", so that they need never be whole.
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
-    options = Options.read(budget, exact, reserve, solver_options)
-    return make_schedule(capture_case(model, args, kwargs, exact), options)
+    options = Options.read(budget, exact, reserve, drop_logits, solver_options)
+    return make_schedule(capture_case(model, args, kwargs, exact, drop_logits), options)
 
 
 def extract(
@@ -81,7 +92,7 @@ def extract(
     exact: bool = False,
 ) -> Problem:
     """Trace and profile a training step, as a problem that `solve` can work on without torch. Times are seconds."""
-    return measure(capture_case(model, args, kwargs, exact))
+    return capture_case(model, args, kwargs, exact).problem({})
 
 
 def schedules(model: nn.Module) -> list[Schedule]:
@@ -91,7 +102,12 @@ def schedules(model: nn.Module) -> list[Schedule]:
 
 def generated_code(model: nn.Module) -> str:
     """The code that `model` runs for each graph and shape that it has met, for reading."""
-    programs = (program for forward in _planned_forwards(model) for program, _ in forward.programs.values())
+    programs = (
+        program
+        for forward in _planned_forwards(model)
+        for ready in forward.programs.values()
+        for program in ready.programs
+    )
     return "\n\n".join(program.listing() for program in programs)
 
 
@@ -130,7 +146,9 @@ class _Captured(Exception):
     """Ends the call once its trace is there, before anything has run."""
 
 
-def capture_case(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, exact: bool) -> Case:
+def capture_case(
+    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, exact: bool, drop_logits: bool = False
+) -> Case:
     _check_model(model)
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
@@ -146,7 +164,7 @@ def capture_case(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, 
     state = random.getstate()
     try:
         with torch.enable_grad():
-            Capture(forward, name)(stop, *call)
+            Capture(traced_forward(forward, drop_logits), name)(stop, *call)
     except _Captured:
         return cases[0]
     finally:

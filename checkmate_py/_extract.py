@@ -7,11 +7,9 @@ from ._device import backend
 from ._errors import CheckmateError
 from ._graph import Call, Graph, Node, Value
 from ._problem import Op, Problem, Step, Variant
-from ._profile import Measurement, Profiler
+from ._profile import CLEAR_WIN, Measurement, Profiler
 from ._progress import progress_bar
 
-# A variant must win by this share to count as faster than eager's. Less than that is noise.
-_CLEAR_WIN = 0.03
 # Room for a scalar loss and its gradient, which a caller makes outside the model.
 _SCALARS, _SCALAR_BYTES = 2, 8
 
@@ -71,6 +69,6 @@ class _Builder:
 
 
 def _without_noise(variant: Variant, eager: Variant) -> Variant:
-    if eager.time * (1 - _CLEAR_WIN) < variant.time < eager.time:
+    if eager.time * (1 - CLEAR_WIN) < variant.time < eager.time:
         return replace(variant, time=eager.time)
     return variant

@@ -53,6 +53,17 @@ class Layout:
     def is_contiguous(self) -> bool:
         return self.same_order(Layout.contiguous(self.size, self.dtype, self.device))
 
+    @property
+    def channels_last(self) -> "Layout":
+        """A new tensor of this shape, with dimension 1 innermost."""
+        batch, channels, *space = self.size
+        first, *middle, _ = Layout.contiguous((batch, *space, channels), self.dtype, self.device).stride
+        return Layout(self.size, (first, 1, *middle), self.dtype, self.device)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return len(self.size) > 2 and self.same_order(self.channels_last)
+
     def same_order(self, other: "Layout") -> bool:
         """The same shape and strides. The stride of a dimension of one element means nothing."""
         strides = zip(self.size, self.stride, other.stride, strict=False)
@@ -121,6 +132,8 @@ class Call:
     token: Value | None = None
     generator_state: Value | None = None  # a random op replays from it
     args_again: tuple[Any, ...] | None = None  # for later runs, if only the first may have a side effect
+    frugal: bool = False  # it is there to save memory, and is not expected to be the fastest
+    undoes: tuple[Ref | None, Ref | None] | None = None  # a scale and a shift: see `_runtime.can_undo`
 
     @cached_property
     def refs(self) -> tuple[Ref, ...]:

@@ -18,6 +18,16 @@ BATCH_NORMS = {
 }
 # These return booleans, while their in-place forms keep the dtype.
 PREDICATES = {"eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "logical_not"}
+# Pointwise, though not tagged so in every supported release.
+_UNTAGGED = {
+    "elu", "elu_backward", "gelu", "gelu_backward", "hardsigmoid", "hardsigmoid_backward", "hardswish", "hardtanh",
+    "hardtanh_backward", "leaky_relu", "leaky_relu_backward", "masked_fill", "mish", "silu", "silu_backward",
+    "softplus", "softplus_backward", "threshold", "threshold_backward", "hardswish_backward",
+}  # fmt: skip
+
+
+def is_pointwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags or private.op_name(op).removesuffix("_") in _UNTAGGED
 
 
 @cache

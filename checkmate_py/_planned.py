@@ -3,19 +3,38 @@
 import copy
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from . import _torch_private as private
 from ._capture import Capture, Trace, is_capturing
+from ._case import Case
 from ._errors import CheckmateError
 from ._execute import Program, run_step
 from ._graph import Ref
-from ._planner import Case, Planner
+from ._planner import Planner
+
+
+class _Ready(NamedTuple):
+    """The first of `programs` that may run with the weights as they are is the one that does."""
+
+    programs: list[Program]
+    returned: list[Any]
+
+
+def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
+    def without_logits(*args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if isinstance(output, Mapping) and output.get("loss") is not None:
+            rest: Any = {key: item for key, item in output.items() if key != "logits"}
+            return type(output)(**rest)
+        return output
+
+    return without_logits if drop_logits else forward
 
 
 class PlannedForward:
@@ -23,7 +42,7 @@ class PlannedForward:
 
     def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
         self.module, self.planner, self.own_forward = module, planner, own_forward
-        self.programs: dict[tuple[Trace, tuple[int, ...]], tuple[Program, list[Any]]] = {}
+        self.programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
         self._capture: Capture | None = None
 
     @property
@@ -59,18 +78,27 @@ class PlannedForward:
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _call_planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._capture is None:
-            self._capture = Capture(self.__wrapped__, type(self.module).__name__)
+            self._capture = Capture(
+                traced_forward(self.__wrapped__, self.planner.options.drop_logits), type(self.module).__name__
+            )
         return self._capture(partial(self._run, (args, kwargs)), args, kwargs)
 
     def _run(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
         key = trace, trace.sizes(arguments)
         if key not in self.programs:
             case = Case.of(type(self.module).__name__, trace, arguments, call, self.planner.options.exact)
-            self.programs[key] = Program(case.graph, self.planner.schedule_for(case).steps), case.returned
-        program, returned = self.programs[key]
+            schedule = self.planner.schedule_for(case)
+            every = (steps for steps in (schedule.steps, schedule.safe_steps) if steps)
+            self.programs[key] = _Ready([Program(case.shaped(schedule.rewrites), s) for s in every], case.returned)
+        (programs, returned), inputs = self.programs[key], [*arguments, *trace.constants]
         _check_not_aliased(trace, arguments)
+        program = next((program for program in programs if program.may_run(inputs)), None)
+        if program is None:
+            raise CheckmateError(
+                "The schedule divides by a norm's scale that is now near zero, and has no safe steps. Plan again."
+            )
         with private.modes_put_back(modes):
-            outputs = iter(run_step(program, [*arguments, *trace.constants]))
+            outputs = iter(run_step(program, inputs))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
 

@@ -2,110 +2,37 @@
 
 import logging
 import math
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 from . import _cache
-from . import _torch_private as private
-from ._budget import Budget, format_bytes, parse_budget, parse_size
-from ._capture import Trace, lower
+from ._budget import Budget
+from ._case import Case, one_at_a_time
 from ._device import backend
-from ._errors import BudgetTooSmall, CheckmateError, InvalidSchedule, brief
+from ._errors import BudgetTooSmall, CheckmateError, brief
 from ._extract import build_problem
-from ._graph import Graph
 from ._problem import Problem, problem_to_data
-from ._schedule import InputSpec, Schedule, schedule_from_data, schedule_to_data
-from ._simulator import simulate
-from ._solvers import Settings, check_settings, eager_cost, solve_with
-from ._variants import add_variants
+from ._profile import machine
+from ._schedule import Schedule, schedule_from_data, schedule_to_data
+from ._search import Options, new_schedule
+from ._solvers import eager_cost
 
 log = logging.getLogger("checkmate_py")
 
 AUTO_MARGIN = 0.1
 _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
 
-# Profiles taken side by side would spoil each other, and they borrow the global generator.
-_one_at_a_time = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: Budget
-    exact: bool
-    reserve_bytes: int
-    settings: Settings
-
-    @staticmethod
-    def read(budget: object, exact: bool, reserve: object, solver_options: dict[str, Any]) -> "Options":
-        if not isinstance(exact, bool):
-            raise CheckmateError(f"`exact` must be True or False, found {brief(exact)}.")
-        return Options(parse_budget(budget), exact, parse_size(reserve, "the reserve"), check_settings(solver_options))
-
-
-@dataclass(frozen=True)
-class Case:
-    """One graph at one shape, and what identifies it."""
-
-    name: str
-    graph: Graph
-    returned: list[Any]
-    inputs: tuple[InputSpec, ...]
-    weights_digest: str
-    trained_bytes: int
-
-    @staticmethod
-    def of(name: str, trace: Trace, arguments: Sequence[Any], call: tuple[Any, Any], exact: bool) -> "Case":
-        bound = trace.bind(trace.sizes(arguments))
-        graph = lower(bound, [item if isinstance(item, torch.Tensor) else None for item in arguments])
-        backend(graph.device)
-        add_variants(graph, exact)
-        specs = tuple(
-            InputSpec(f"{part}{private.keystr(path)}", tuple(leaf.shape), str(leaf.dtype).removeprefix("torch."))
-            for part, tree in (("args", call[0]), ("kwargs", dict(sorted(call[1].items()))))
-            for path, leaf in private.tree_flatten_with_path(tree)[0]
-            if isinstance(leaf, torch.Tensor)
-        )
-        weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
-        digest = _cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
-        return Case(name, graph, bound.returned, specs, digest, sum(w.nbytes for w in weights if w.requires_grad))
-
-    def has_graph_of(self, schedule: Schedule) -> bool:
-        ours = (self.graph.fingerprint, self.weights_digest, self.graph.device.type)
-        return ours == (schedule.fingerprint, schedule.weights_digest, schedule.device_type)
-
-    def is_covered_by(self, schedule: Schedule) -> bool:
-        same_count = len(schedule.inputs) == len(self.inputs)
-        return same_count and all(map(InputSpec.covers, schedule.inputs, self.inputs))
-
-
-def measure(case: Case) -> Problem:
-    with _one_at_a_time:
-        return build_problem(case.graph, case.name)
-
-
-def holds(schedule: Schedule, case: Case, margin: float) -> bool:
-    """Whether the steps are valid and within their budget at this case's sizes, with this machine's workspaces."""
-    with _one_at_a_time:
-        problem = build_problem(case.graph, case.name, only=set(schedule.steps))
-    try:
-        return simulate(problem, schedule.steps).peak_bytes <= schedule.solution.budget_bytes * (1 - margin)
-    except InvalidSchedule:
-        return False
-
 
 def make_schedule(case: Case, options: Options) -> Schedule:
     if options.budget.kind == "auto":
         options = replace(options, budget=Budget("bytes", _free_budget(case)))
-    with _one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
-        problem = measure(case)
-        key = _cache.digest(_without_times(problem), case.weights_digest, repr(case.inputs), repr(options))
+    with one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
+        eager = build_problem(case.graph, case.name)
+        identity = machine(case.graph.device), case.weights_digest, repr(case.inputs), repr(options)
+        key = _cache.digest(_without_times(eager), *identity)
         schedule = None if options.settings.write_model else _cached(key)
-        if schedule is None:
-            schedule = _solve(case, problem, options)
+        if schedule is None or not case.holds(schedule, options.settings.margin):
+            schedule = new_schedule(case, eager_cost(eager), options)
             _cache.write("schedules", key, schedule_to_data(schedule))
     log.info("%s", schedule)
     return schedule
@@ -134,25 +61,6 @@ def _cached(key: str) -> Schedule | None:
         return None
 
 
-def _solve(case: Case, problem: Problem, options: Options) -> Schedule:
-    eager, reserve = eager_cost(problem), options.reserve_bytes
-    total = options.budget.in_bytes(eager.peak_bytes)
-    budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
-    try:
-        solution = solve_with(problem, budget, options.settings)
-    except BudgetTooSmall as error:
-        if not reserve:
-            raise
-        smallest = error.smallest + reserve
-        note = f"With the reserve of {format_bytes(reserve)}, the budget must be {smallest} bytes. Without it:"
-        raise BudgetTooSmall(f"{note} {error}", smallest, error.status) from None
-    graph = case.graph
-    return Schedule(
-        problem, solution, graph.fingerprint, case.weights_digest, graph.device.type, case.inputs, options.exact,
-        reserve, eager.peak_bytes, eager.time,
-    )  # fmt: skip
-
-
 class Planner:
     """The schedules of one model. Given `loaded`, it never plans for another graph or a larger shape."""
 
@@ -165,7 +73,7 @@ class Planner:
         covering = [s for s in self.schedules if case.has_graph_of(s) and case.is_covered_by(s)]
         self._loaded_has_matched |= bool(covering)
         for schedule in reversed(covering):
-            if holds(schedule, case, self.options.settings.margin):
+            if case.holds(schedule, self.options.settings.margin):
                 return schedule
         shapes = ", ".join(map(str, case.inputs))
         if covering:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
@@ -19,6 +20,8 @@ from ._execute.codegen import standalone
 from ._graph import Call, Layout, Node, Ref, Value, map_leaves
 
 log = logging.getLogger("checkmate_py")
+
+CLEAR_WIN = 0.03  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
 _MOST_REPEATS = 9
 _LEAST_REPEATS = 2
@@ -41,7 +44,7 @@ class Profiler:
 
     def __init__(self, device: torch.device, timed: bool = True) -> None:
         self._backend, self._timed = backend(device), timed
-        self._context = [self._backend.name(), self._backend.settings(), torch.get_num_threads(), kernels_digest()]
+        self._context = machine(device)
         self._known: dict[str, Measurement | None] = {}
         self._generator = torch.Generator().manual_seed(0)
         self.real_layouts: dict[Value, Layout] = {}
@@ -164,12 +167,18 @@ def _signature(call: Call) -> str:
         return leaf
 
     parts = (call.function, call.args, dict(call.kwargs), call.returns, call.updates, call.overwrites)
-    return repr(map_leaves(parts, describe))
+    return re.sub(r" at 0x\w+", "", repr(map_leaves(parts, describe)))
+
+
+def machine(device: torch.device) -> list[Any]:
+    """All that a measurement depends on, beside the call."""
+    return [backend(device).name(), backend(device).settings(), torch.get_num_threads(), _kernels_digest()]
 
 
 @cache
-def kernels_digest() -> str:
+def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
     package = Path(__file__).parent
-    files = [*sorted(package.glob("_variants/*.py")), package / "_runtime.py", package / "_version.py"]
+    files = [*sorted(package.glob("_variants/*.py")), *sorted(package.glob("_rewrites/*.py"))]
+    files += [package / "_runtime.py", package / "_version.py"]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

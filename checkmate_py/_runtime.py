@@ -65,3 +65,14 @@ def replay(state: torch.Tensor, device: torch.device, function: Callable[..., An
     with target.generator_kept():
         target.set_generator_state(state)
         return function(*args, **kw)
+
+
+def can_undo(norms: list[list[torch.Tensor | None]]) -> bool:
+    """Whether x can be had back from each x * scale + shift to within a few ulps. A GPU is waited for once."""
+    fine = []
+    for scale, shift in norms:
+        if scale is not None:
+            fine.append(((scale.abs() >= 2**-7) & (scale.abs() <= 2**7)).all())
+        if shift is not None:
+            fine.append((shift.abs() <= 4 * (1 if scale is None else scale.abs())).all())
+    return not fine or bool(torch.stack(fine).all())

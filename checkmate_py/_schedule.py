@@ -1,16 +1,18 @@
 """A solution together with what it was planned for, and its file format. See docs/formats.md."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ._budget import format_bytes, format_seconds
-from ._errors import CheckmateError
+from ._errors import CheckmateError, InvalidSchedule
 from ._fields import Fields, read_as
 from ._files import PathLike, write_data
 from ._problem import Problem, Step, problem_from_data, problem_to_data
-from ._solution import Solution, check_solution, solution_from_data, solution_to_data
+from ._simulator import simulate
+from ._solution import Solution, check_solution, solution_from_data, solution_to_data, steps_from_data
 
 FORMAT = "checkmate-schedule"
 VERSION = 1
@@ -46,6 +48,9 @@ class Schedule:
     reserve_bytes: int
     eager_peak_bytes: int
     eager_time_s: float
+    rewrites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    safe_steps: tuple[Step, ...] = ()  # run instead, if `steps` would divide by a norm's scale that is near zero
+    drop_logits: bool = False
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -72,7 +77,7 @@ class Schedule:
     def save(self, path: PathLike) -> None:
         """Write a .pkl or .json file, atomically."""
         check_schedule_name(path)
-        check_solution(self.problem, self.solution)
+        check_schedule(self)
         write_data(path, schedule_to_data(self))
 
     def __repr__(self) -> str:
@@ -85,6 +90,13 @@ class Schedule:
 def load(path: PathLike) -> Schedule:
     """Read a schedule from a .pkl or .json file, and replay it. No code in the file is ever run."""
     return read_as(path, schedule_from_data)
+
+
+def check_schedule(schedule: Schedule) -> None:
+    check_solution(schedule.problem, schedule.solution)
+    safe = schedule.safe_steps and simulate(schedule.problem, schedule.safe_steps)
+    if safe and safe.peak_bytes > schedule.solution.budget_bytes:
+        raise InvalidSchedule(f"The safe steps need {safe.peak_bytes} bytes, over the budget. Plan again.")
 
 
 def check_schedule_name(path: PathLike) -> None:
@@ -104,6 +116,9 @@ def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
         "reserve": schedule.reserve_bytes,
         "eager_peak": schedule.eager_peak_bytes,
         "eager_time": schedule.eager_time_s,
+        "drop_logits": schedule.drop_logits,
+        "rewrites": {name: list(sites) for name, sites in schedule.rewrites.items()},
+        "safe_steps": [list(step) for step in schedule.safe_steps],
         **solution_to_data(schedule.solution),
         "problem": problem_to_data(schedule.problem),
     }
@@ -113,6 +128,7 @@ def schedule_from_data(data: Any) -> Schedule:
     fields = Fields(data, "The schedule")
     fields.check_format(FORMAT, VERSION)
     inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
+    rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
     schedule = Schedule(
         problem=problem_from_data(fields.get("problem")),
         solution=solution_from_data(fields),
@@ -124,8 +140,11 @@ def schedule_from_data(data: Any) -> Schedule:
         reserve_bytes=fields.count("reserve"),
         eager_peak_bytes=fields.count("eager_peak"),
         eager_time_s=fields.figure("eager_time"),
+        rewrites={name: rewrites.names(name) for name in rewrites.data},
+        safe_steps=steps_from_data(fields.items("safe_steps", [])),
+        drop_logits=fields.flag("drop_logits"),
     )
-    check_solution(schedule.problem, schedule.solution)
+    check_schedule(schedule)
     return schedule
 
 
@@ -158,4 +177,6 @@ def _changes(schedule: Schedule) -> str:
     text = f"{schedule.recomputed} of {len(ran)} steps recompute, {in_place} run in place"
     if families:
         text += "; other variants: " + ", ".join(f"{count} {family}" for family, count in families.most_common())
+    if "layout" in schedule.rewrites:
+        text += f"; {len(schedule.rewrites['layout'])} ops are channels-last"
     return text

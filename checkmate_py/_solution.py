@@ -56,13 +56,16 @@ def solution_to_data(solution: Solution) -> dict[str, Any]:
     }
 
 
-def solution_from_data(fields: Fields) -> Solution:
-    steps = fields.items("steps")
+def steps_from_data(steps: list[Any]) -> tuple[Step, ...]:
     for at, step in enumerate(steps):
         if not (isinstance(step, list) and len(step) == 2 and all(isinstance(name, str) for name in step)):
             raise InvalidSchedule(f"Step {at} must be an op's name and a variant's name, found {brief(step)}.")
+    return tuple((op, variant) for op, variant in steps)
+
+
+def solution_from_data(fields: Fields) -> Solution:
     return Solution(
-        steps=tuple((op, variant) for op, variant in steps),
+        steps=steps_from_data(fields.items("steps")),
         budget_bytes=fields.count("budget"),
         peak_bytes=fields.count("peak"),
         time=fields.figure("time"),

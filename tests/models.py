@@ -3,11 +3,14 @@
 import copy
 from itertools import accumulate
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
 import checkmate_py as cm
+from checkmate_py._capture import Capture
+from checkmate_py._case import Case
 
 QUICK = 0.3
 
@@ -60,6 +63,21 @@ def table(rows=512, device="cpu"):
 
 def optimized(model, budget="min", **options):
     return cm.optimize(copy.deepcopy(model), budget, time_limit=QUICK, **options)
+
+
+class Stop(Exception):
+    pass
+
+
+def captured(model, *args):
+    """The case, and the tensors that are its graph's inputs."""
+
+    def stop(trace, arguments, _):
+        raise Stop(Case.of("", trace, arguments, (args, {}), exact=False), [*arguments, *trace.constants])
+
+    with pytest.raises(Stop) as stopped:
+        Capture(model.forward, "")(stop, args, {})
+    return stopped.value.args
 
 
 def assert_same(got, want, tolerance):

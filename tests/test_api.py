@@ -175,7 +175,7 @@ def test_bad_arguments_are_refused(call, fault):
 
 def test_a_second_plan_neither_profiles_nor_solves(empty_cache, monkeypatch):
     first = plan(convnet(2), images())
-    monkeypatch.setattr("checkmate_py._planner.solve_with", None)
+    monkeypatch.setattr("checkmate_py._search.solve_with", None)
     monkeypatch.setattr("checkmate_py._profile.standalone", None)
     assert plan(convnet(2), images()) == first
 

@@ -3,12 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Lambda
+from models import Lambda, captured
 from torch import nn
 
-from checkmate_py._capture import Capture
 from checkmate_py._execute.codegen import standalone
-from checkmate_py._planner import Case
 from checkmate_py._variants import PROVIDERS
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}
@@ -30,7 +28,10 @@ def last(x):
 def norm(kind, channels, **options):
     module = kind(channels, **options)
     for parameter in module.parameters():
-        nn.init.normal_(parameter)
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter[::2] *= -1
     return module
 
 
@@ -45,6 +46,10 @@ CONVOLUTIONS = [
     (layer(nn.Conv1d(3, 5, 4, stride=3, padding=2)), (7, 3, 20)),
     (layer(nn.Conv3d(2, 3, 3, stride=(1, 2, 1), padding=1)), (2, 2, 5, 6, 7)),
     (layer(nn.ConvTranspose2d(4, 6, 3, stride=2, padding=1, output_padding=1, groups=2)), (5, 4, 5, 6)),
+    (after_a_layer(lambda self, x: self.c(last(x)), c=nn.Conv2d(4, 6, 1)), (3, 4, 5, 7)),
+    (layer(nn.Conv3d(4, 6, 3, stride=(2, 1, 1), padding=(3, 0, 1), dilation=(2, 1, 1), groups=2)), (1, 4, 37, 5, 4)),
+    (layer(nn.Conv1d(2, 3, 2, padding=5)), (1, 2, 19)),
+    (layer(nn.ConvTranspose3d(2, 3, 3, stride=2, padding=1, output_padding=1)), (1, 2, 17, 3, 4)),
 ]
 POOLS = [
     (layer(nn.MaxPool2d(3, 2, 1)), (2, 3, 15, 13)),
@@ -52,30 +57,56 @@ POOLS = [
     (layer(nn.MaxPool2d(2)), (1, 1, 300, 300)),
     (after_a_layer(lambda _, x: F.max_pool2d(last(x), 2)), (2, 3, 20, 18)),
 ]
+BATCH_NORMS = [
+    (layer(norm(nn.BatchNorm2d, 5)), (3, 5, 7, 9)),
+    (layer(norm(nn.BatchNorm1d, 19)), (33, 19)),
+    (layer(norm(nn.BatchNorm3d, 2, affine=False)), (3, 2, 3, 5, 7)),
+    (after_a_layer(lambda self, x: self.n(last(x)), n=norm(nn.BatchNorm2d, 9)), (3, 9, 5, 5)),
+]
+ACTIVATIONS = [
+    (after_a_layer(lambda _, x: F.relu(x) * 2), (3, 7)),
+    (after_a_layer(lambda _, x: x.relu_() * 2), (17,)),
+    (after_a_layer(lambda _, x: F.relu(last(x)) * 2), (3, 5, 7, 9)),
+    (after_a_layer(lambda _, x: F.relu(x.log()) * 2), (64,)),
+    (after_a_layer(lambda _, x: F.relu(x / 0) * 2), (64,)),
+    (after_a_layer(lambda _, x: F.leaky_relu(x.log()) * 2), (5, 29)),
+    (after_a_layer(lambda _, x: F.leaky_relu_(x, 0.3) * 2), (5, 29)),
+    (after_a_layer(lambda _, x: F.relu6(x * 5) * 2), (5, 29)),
+    (after_a_layer(lambda _, x: F.relu6(x.log() * 9, inplace=True) * 2), (4, 64)),
+    (after_a_layer(lambda _, x: F.hardtanh(x, -0.5, 0.25) * 2), (5, 29)),
+]
+DROPOUTS = [(layer(nn.Dropout(0.3)), (5, 13)), (after_a_layer(lambda _, x: F.dropout(last(x).log())), (2, 3, 5, 7))]
+NAMES = {
+    "convolution_forward": {"slices-4", "slices-16", "slabs-4", "slabs-16", "im2col", "matmul"},
+    "convolution_input_gradient": {"slices-4", "slabs-16", "im2col", "matmul", "as-forward", "shape-only"},
+    "convolution_weight_gradient": {"slices-4", "slabs-16", "im2col", "matmul"},
+    "activation_from_either_side": {"from-input", "from-output", "from-output-in-place"},
+    "activation_bits": {"from-bits", "from-bits-in-place"},
+}
 EXAMPLES = {
     "convolution_forward": CONVOLUTIONS,
     "convolution_input_gradient": CONVOLUTIONS,
     "convolution_weight_gradient": CONVOLUTIONS,
-    "batch_norm_from_statistics": [
-        (layer(norm(nn.BatchNorm2d, 5)), (3, 5, 7, 9)),
-        (layer(norm(nn.BatchNorm1d, 19)), (33, 19)),
-        (layer(norm(nn.BatchNorm3d, 2, affine=False)), (3, 2, 3, 5, 7)),
-        (after_a_layer(lambda self, x: self.n(last(x)), n=norm(nn.BatchNorm2d, 9)), (3, 9, 5, 5)),
+    "batch_norm_from_statistics": BATCH_NORMS,
+    "batch_norm_from_output": BATCH_NORMS,
+    "layer_norm_from_output": [
+        (layer(norm(nn.LayerNorm, 19)), (3, 5, 19)),
+        (layer(norm(nn.LayerNorm, (3, 7), bias=False)), (5, 3, 7)),
+        (after_a_layer(lambda _, x: F.layer_norm(x.t(), (9,))), (9, 11)),
     ],
+    "activation_from_either_side": ACTIVATIONS,
+    "activation_bits": ACTIVATIONS,
     "pooling_without_input": [
         *POOLS,
         (layer(nn.AvgPool2d(3, 2, 1)), (2, 3, 9, 8)),
         (layer(nn.AdaptiveAvgPool2d(3)), (2, 3, 10, 8)),
         (layer(nn.AdaptiveMaxPool2d(3)), (2, 3, 10, 8)),
+        (layer(nn.ReflectionPad2d(2)), (2, 3, 10, 8)),
+        (layer(nn.ReplicationPad1d(2)), (2, 3, 10)),
     ],
     "compact_pool_indices": [*POOLS, (layer(nn.MaxPool3d(2)), (2, 2, 6, 8, 10))],
-    "relu_sign_bits": [
-        (after_a_layer(lambda _, x: F.relu(x) * 2), (3, 7)),
-        (after_a_layer(lambda _, x: x.relu_() * 2), (17,)),
-        (after_a_layer(lambda _, x: F.relu(last(x)) * 2), (3, 5, 7, 9)),
-        (after_a_layer(lambda _, x: F.relu(x.log()) * 2), (64,)),
-    ],
-    "dropout_bits": [(layer(nn.Dropout(0.3)), (5, 13)), (after_a_layer(lambda _, x: F.dropout(last(x))), (2, 3, 5, 7))],
+    "mask_bits": [*DROPOUTS, (after_a_layer(lambda _, x: torch.where(x > 0, x, x * x)), (5, 13))],
+    "dropout_from_bits": DROPOUTS,
     "pointwise_in_place": [
         (after_a_layer(lambda _, x: F.gelu(x).tanh() - x.sigmoid() * F.silu(x) / (x * x + 1)), (7, 37)),
         (after_a_layer(lambda _, x: torch.where(x > 0, x.exp(), F.leaky_relu(x)).masked_fill(x < -1, 2)), (7, 37)),
@@ -84,21 +115,14 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.parametrize("function", [lambda x: F.leaky_relu(x, -0.5), lambda x: F.hardtanh(x, -0.3, 0.3)])
+def test_an_output_that_hides_the_piece_is_not_used(function):
+    case, _ = captured(after_a_layer(lambda _, x: function(x) * 2), torch.randn(64))
+    assert {call.family for node in case.shaped({}).nodes for call in node.calls} <= {"", "in-place", "boundary"}
+
+
 def test_every_provider_has_examples():
     assert EXAMPLES.keys() == PROVIDERS.keys()
-
-
-class Stop(Exception):
-    pass
-
-
-def captured(model, x):
-    def stop(trace, arguments, _):
-        raise Stop(Case.of("", trace, arguments, ((x,), {}), exact=False).graph, [*arguments, *trace.constants])
-
-    with pytest.raises(Stop) as stopped:
-        Capture(model.forward, "")(stop, (x,), {})
-    return stopped.value.args
 
 
 def run(call, inputs, values):
@@ -111,17 +135,17 @@ def run(call, inputs, values):
 
 def check(got, want, exact):
     assert (got.shape, got.stride(), got.dtype) == (want.shape, want.stride(), want.dtype)
-    allowed = 0 if exact else TOLERANCE[want.dtype] * float(want.abs().max())
+    allowed = 0 if exact else TOLERANCE[want.dtype] * float(want.nan_to_num(0, 0, 0).abs().max())
     torch.testing.assert_close(got, want, rtol=0, atol=allowed, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_variants_compute_what_eager_computes(provider, dtype, device):
-    family = PROVIDERS[provider].family
+    family, names = PROVIDERS[provider].family, set()
     for model, shape in EXAMPLES[provider]:
-        graph, inputs = captured(model.to(device, dtype), torch.randn(shape, device=device).to(dtype))
-        values, compared = {}, set()
+        case, inputs = captured(model.to(device, dtype), torch.randn(shape, device=device).to(dtype))
+        graph, values, compared = case.shaped({}), {}, set()
         with torch.no_grad():
             for node in graph.nodes:
                 first = node.calls[0]
@@ -136,8 +160,10 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
                     for value, tensor in run(call, inputs, values).items():
                         if value in values:
                             check(tensor, values[value], call.exact)
-                            compared.add(call.family)
+                            compared |= {call.family, call.name}
                         else:
                             assert call is first
                             values[value] = tensor
-        assert family in compared, f"{provider} offered nothing for {model}"
+        assert compared & {family, "from-input"}, f"{provider} offered nothing for {model}"
+        names |= compared
+    assert names >= NAMES.get(provider, set())

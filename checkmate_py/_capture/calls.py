@@ -7,7 +7,7 @@ import torch
 
 from .. import _torch_private as private
 from .._graph import Call, Ref, Value, refs_in
-from .._ops import PREDICATES, twin_of
+from .._ops import PREDICATES, is_pointwise, twin_of
 from .trace import Record
 
 aten = torch.ops.aten
@@ -61,6 +61,6 @@ def _functional_twin(record: Record, target: Ref) -> Any:
     """`relu` for `relu_`, where it is sure to compute the same."""
     name = private.op_name(record.op)
     one_dtype = all(ref.layout.dtype in (target.layout.dtype, torch.bool) for ref in refs_in(record.args))
-    if torch.Tag.pointwise not in record.op.tags or not name.endswith("_") or not one_dtype:
+    if not is_pointwise(record.op) or not name.endswith("_") or not one_dtype:
         return None
     return None if name[:-1] in PREDICATES else twin_of(record.op, name[:-1])

@@ -10,8 +10,8 @@ from .._compare import Reference, describe_drift, median_times_s
 from .._device import is_out_of_memory
 from .._errors import CheckmateError
 from .._files import check_writable
-from .._planner import Options
 from .._schedule import check_schedule_name, load
+from .._search import Options
 from .flags import solver_options
 from .models import build
 from .shapes import parse_input
@@ -20,7 +20,8 @@ CHECK_FAILED = 1
 
 
 def solve(options: argparse.Namespace) -> int:
-    Options.read(options.budget, options.exact, options.reserve, solver_options(options))  # refuse before the long work
+    # Refuse before the long work.
+    Options.read(options.budget, options.exact, options.reserve, options.drop_logits, solver_options(options))
     if options.output:
         check_schedule_name(options.output)
         check_writable(options.output)
@@ -32,6 +33,7 @@ def solve(options: argparse.Namespace) -> int:
         options.budget,
         exact=options.exact,
         reserve=options.reserve,
+        drop_logits=options.drop_logits,
         **solver_options(options),
     )
     print(schedule)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._graph import Call, Gradient, Graph, Node, Value
+from .. import _runtime as runtime
+from .._graph import Call, Gradient, Graph, Node, Ref, Value
 from .._problem import Step
 from .codegen import Writer
 
@@ -54,9 +55,20 @@ class Program:
         self.overwritten_saved = [at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)]
         outputs = {ref.value for ref in graph.outputs}
         self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
+        self._undone = [run.call.undoes for run in runs if run.call.undoes]
         self._forward_writer = self._write_forward(runs[:turn])
         self.forward: Callable[[list[Any]], tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
+
+    def may_run(self, inputs: list[Any]) -> bool:
+        """Whether every norm whose backward runs from its output can be undone, with the weights as they are."""
+
+        def tensor(ref: Ref | None) -> Any:
+            source = ref.value.source if ref else None
+            return None if ref is None or source is None else runtime.view(inputs[source].detach(), ref.layout)
+
+        pairs = (list(map(tensor, pair)) for pair in self._undone)
+        return runtime.can_undo(list(pairs))
 
     def backward(self, used_outputs: frozenset[int]) -> Callable[..., Iterator[list[Any]]]:
         """Backward for the outputs that were given a gradient. It yields each stage's gradients."""

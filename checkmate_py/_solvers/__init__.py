@@ -1,8 +1,9 @@
 """The solvers. They see only a Problem, and import no torch. Importing a solver's module registers it."""
 
 from . import auto, baselines  # noqa: F401
+from .families import keep_variants
 from .settings import Settings
-from .solve import check_settings, eager_cost, solve, solve_with
+from .solve import check_settings, could_fit, eager_cost, solve, solve_with
 from .task import SOLVERS
 
-__all__ = ["SOLVERS", "Settings", "check_settings", "eager_cost", "solve", "solve_with"]
+__all__ = ["SOLVERS", "Settings", "check_settings", "could_fit", "eager_cost", "keep_variants", "solve", "solve_with"]

@@ -12,6 +12,8 @@ SWITCHES = (
     "intermediate",
     "saved-statistics",
     "shape-only",
+    "layout",
+    "loss-head",
     "recompute",
 )
 

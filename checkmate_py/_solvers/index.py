@@ -113,7 +113,10 @@ class Index:
     def steps(self, plan: Plan) -> tuple[Step, ...]:
         return tuple(self.choices[c].step for c in plan)
 
+    def plan(self, steps: Sequence[Step]) -> Plan:
+        number = {choice.step: c for c, choice in enumerate(self.choices)}
+        return [number[step] for step in steps]
+
     def adopt(self, other: "Index", plan: Plan) -> Plan:
         """A plan of an index whose ops and variants are among these."""
-        number = {choice.step: c for c, choice in enumerate(self.choices)}
-        return [number[step] for step in other.steps(plan)]
+        return self.plan(other.steps(plan))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import cache
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from .._budget import Budget, format_bytes, parse_budget
 from .._errors import BudgetTooSmall, CheckmateError, brief
-from .._problem import Problem
+from .._problem import Problem, Step
 from .._progress import progress_bar
 from .._simulator import Replay, simulate
 from .._solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
@@ -55,10 +55,16 @@ def check_settings(options: dict[str, Any]) -> Settings:
     return settings
 
 
-def solve_with(problem: Problem, budget: Budget, settings: Settings) -> Solution:
+def solve_with(problem: Problem, budget: Budget, settings: Settings, start: Sequence[Step] = ()) -> Solution:
+    """`start` is a schedule that is known to fit."""
     clock = Clock() if settings.work else Clock(time.monotonic() + settings.time_limit)
     budget_bytes = budget.in_bytes(eager_cost(problem).peak_bytes if budget.kind == "share" else 0)
-    return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes), clock, settings.time_limit)
+    return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes, start), clock, settings.time_limit)
+
+
+def could_fit(problem: Problem, budget_bytes: int) -> bool:
+    """False if some op does not fit even on its own."""
+    return least_peak(Index(problem)) <= budget_bytes
 
 
 def eager_cost(problem: Problem) -> Replay:
@@ -114,8 +120,8 @@ class _Solving:
             budget += max(budget >> 50, 1)
         return budget
 
-    def solve(self, budget_bytes: int | None) -> Solution:
-        start = self._lean() if budget_bytes is None else None
+    def solve(self, budget_bytes: int | None, known: Sequence[Step]) -> Solution:
+        start = self._lean() if budget_bytes is None else self.index.plan(known) or None
         budget = self._budget_for(self.index.peak(self._lean())) if budget_bytes is None else budget_bytes
         task = Task(self.index, self._usable(budget), self.clock, self.settings, self.floor, start)
         try:

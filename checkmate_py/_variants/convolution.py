@@ -3,14 +3,15 @@
 A linear layer needs no split here, because its backward is already two matrix products.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 
-from .._graph import Call, Layout, Node, Value
-from . import im2col, vendor
+from .._graph import Call, Layout, Node
+from . import im2col, matmul, spatial, vendor
 from .registry import Context, splits, variants
 from .vendor import Geometry
 
@@ -18,6 +19,20 @@ aten = torch.ops.aten
 
 _SLICE_COUNTS = (4, 16)
 _LEAST_CHANNELS_PER_GROUP = 4  # below this, im2col's products are too thin to be worth timing
+
+
+class _Pass(NamedTuple):
+    slices: Any
+    slabs: Any
+    im2col: Any
+    matmul: Any
+
+
+_FORWARD = _Pass(vendor.forward_in_slices, spatial.forward, im2col.forward, matmul.forward)
+_INPUT = _Pass(vendor.input_gradient_in_slices, spatial.input_gradient, im2col.input_gradient, matmul.input_gradient)
+_WEIGHT = _Pass(
+    vendor.weight_gradient_in_slices, spatial.weight_gradient, im2col.weight_gradient, matmul.weight_gradient
+)
 
 
 @splits(aten.convolution_backward.default)
@@ -42,59 +57,61 @@ def _geometry(weight: Layout, stride: list[int], padding: list[int], dilation: l
     return Geometry(full[0], full[1], full[2], bool(transposed), full[3], groups)
 
 
-def _slice_counts(x: Layout) -> list[int]:
-    """Each count that cuts the batch finer than the one before."""
-    return [count for coarser, count in zip((1, *_SLICE_COUNTS), _SLICE_COUNTS, strict=False) if x.size[0] > coarser]
+def _is_product(weight: Layout, how: Geometry, *tensors: Layout) -> bool:
+    plain = set(weight.size[2:]) == set(how.stride) == {1} and not any(how.padding) and not how.transposed
+    return plain and how.groups == 1 and all(layout.is_channels_last for layout in tensors)
 
 
-def _suits_im2col(x: Layout, weight: Layout, geometry: Geometry) -> bool:
-    wide = geometry.groups == 1 or weight.size[1] >= _LEAST_CHANNELS_PER_GROUP
-    return wide and not geometry.transposed and x.numel > 0 and math.prod(weight.size) > 0
+def _suits_im2col(x: Layout, weight: Layout, how: Geometry) -> bool:
+    wide = how.groups == 1 or weight.size[1] >= _LEAST_CHANNELS_PER_GROUP
+    return wide and not how.transposed and (x.is_contiguous or x.stride[1] != 1)
 
 
-def _filling(*values: Value | None) -> tuple[tuple[None, Value], ...]:
-    return tuple((None, value) for value in values if value is not None)
+def _algorithms(
+    functions: _Pass, args: tuple[Any, ...], x: Layout, y: Layout, weight: Layout, how: Geometry
+) -> Iterator[Call]:
+    """Each count of slices cuts finer than the one before."""
+    if not (x.numel and y.numel and weight.numel):
+        return
+    for coarser, count in pairwise((1, *_SLICE_COUNTS)):
+        if x.size[0] > coarser:
+            yield Call(f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True)
+        if x.size[0] < _SLICE_COUNTS[0] and min(x.size[2], y.size[2]) >= count:
+            yield Call(f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True)
+    if _is_product(weight, how, x, y):
+        yield Call("matmul", functions.matmul, args, exact=False)
+    elif _suits_im2col(x, weight, how):
+        yield Call("im2col", functions.im2col, (*args, how), exact=False)
 
 
 @variants("convolution", aten.convolution.default)
 def convolution_forward(node: Node, context: Context) -> Iterator[Call]:
     x, weight, bias, *rest = node.calls[0].args
-    (output,) = node.calls[0].returns
-    assert output is not None
-    geometry = _geometry(weight.layout, *rest)
-    args = (x, weight, bias, output.whole, geometry)
-    for count in _slice_counts(x.layout):
-        yield Call(f"slices-{count}", vendor.forward_in_slices, (*args, count), updates=_filling(output), exact=False)
-    if _suits_im2col(x.layout, weight.layout, geometry):
-        yield Call("im2col", im2col.forward, args, updates=_filling(output), exact=False)
+    out, how = node.calls[0].outputs[0].whole, _geometry(weight.layout, *rest)
+    for call in _algorithms(_FORWARD, (x, weight, bias, out), x.layout, out.layout, weight.layout, how):
+        yield replace(call, updates=((None, out.value),))
 
 
 @variants("convolution", aten.convolution_backward.default)
 def convolution_input_gradient(node: Node, context: Context) -> Iterator[Call]:
     grad, x, weight, _, *rest = node.calls[0].args
-    output = node.calls[0].returns[0]
+    output, how = node.calls[0].returns[0], _geometry(weight.layout, *rest)
     if output is None:
         return
-    geometry = _geometry(weight.layout, *rest)
-    yield Call("shape-only", vendor.input_gradient, (grad, x.layout, weight, geometry), returns=(output,))
-    args = (grad, weight, output.whole, geometry)
-    for count in _slice_counts(x.layout):
-        sliced = vendor.input_gradient_in_slices
-        yield Call(f"slices-{count}", sliced, (*args, count), updates=_filling(output), exact=False)
-    if _suits_im2col(x.layout, weight.layout, geometry):
-        yield Call("im2col", im2col.input_gradient, args, updates=_filling(output), exact=False)
+    yield Call("shape-only", vendor.input_gradient, (grad, x.layout, weight, how), returns=(output,))
+    mirrors = set(how.stride) == {1} and not how.transposed and min(how.opposite(weight.layout.size)) >= 0
+    if mirrors and x.layout.numel:
+        yield Call("as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,), exact=False)
+    out = output.whole
+    for call in _algorithms(_INPUT, (grad, weight, out), out.layout, grad.layout, weight.layout, how):
+        yield replace(call, updates=((None, output),))
 
 
 @variants("convolution", aten.convolution_backward.default)
 def convolution_weight_gradient(node: Node, context: Context) -> Iterator[Call]:
     grad, x, weight, _, *rest = node.calls[0].args
-    _, of_weight, of_bias = node.calls[0].returns
-    if of_weight is None:
-        return
-    geometry = _geometry(weight.layout, *rest)
-    args = (grad, x, weight, of_bias is not None, geometry)
-    for count in _slice_counts(x.layout):
-        sliced = vendor.weight_gradient_in_slices
-        yield Call(f"slices-{count}", sliced, (*args, count), returns=(of_weight, of_bias), exact=False)
-    if _suits_im2col(x.layout, weight.layout, geometry):
-        yield Call("im2col", im2col.weight_gradient, args, returns=(of_weight, of_bias), exact=False)
+    (_, of_weight, of_bias), how = node.calls[0].returns, _geometry(weight.layout, *rest)
+    if of_weight is not None:
+        args = grad, x, weight, of_bias is not None
+        for call in _algorithms(_WEIGHT, args, x.layout, grad.layout, weight.layout, how):
+            yield replace(call, returns=(of_weight, of_bias))

@@ -8,17 +8,8 @@ import torch
 
 from .. import _torch_private as private
 from .._graph import Call, Node, Ref, Value
-from .._ops import twin_of
+from .._ops import is_pointwise, twin_of
 from .registry import Context, variants
-
-aten = torch.ops.aten
-
-# Pointwise, though not tagged so in every supported release.
-_UNTAGGED = {
-    "elu", "elu_backward", "gelu", "gelu_backward", "hardsigmoid", "hardsigmoid_backward", "hardswish", "hardtanh",
-    "hardtanh_backward", "leaky_relu", "leaky_relu_backward", "masked_fill", "mish", "silu", "silu_backward",
-    "softplus", "softplus_backward", "threshold", "threshold_backward",
-}  # fmt: skip
 
 
 def can_overwrite(ref: Ref, output: Value, call: Call, context: Context) -> bool:
@@ -38,14 +29,18 @@ def can_overwrite(ref: Ref, output: Value, call: Call, context: Context) -> bool
 
 @variants("in-place")
 def pointwise_in_place(node: Node, context: Context) -> Iterator[Call]:
-    call = next((call for call in node.calls if call.name == "default"), node.calls[0])
+    for call in list(node.calls):
+        taken = {other.overwrites for other in node.calls} if call.name == "default" else set()
+        yield from _in_place_forms(call, taken, context)
+
+
+def _in_place_forms(call: Call, taken: set[Value | None], context: Context) -> Iterator[Call]:
     op: Any = call.function
     if not isinstance(op, private.OpOverload) or call.updates or len(call.returns) != 1 or call.token is not None:
         return
     name, (output,) = private.op_name(op), call.returns
-    if output is None or op.namespace != "aten" or not (torch.Tag.pointwise in op.tags or name in _UNTAGGED):
+    if output is None or op.namespace != "aten" or not is_pointwise(op):
         return
-    taken = {other.overwrites for other in node.calls}
     for position, ref in enumerate(call.args):
         if not isinstance(ref, Ref) or ref.value in taken or not can_overwrite(ref, output, call, context):
             continue
@@ -57,7 +52,7 @@ def pointwise_in_place(node: Node, context: Context) -> Iterator[Call]:
         else:
             continue
         taken.add(ref.value)
-        label = f"in-place-{position}" if position else "in-place"
+        label = f"{call.name}-in-place{f'-{position}' if position else ''}".removeprefix("default-")
         yield replace(writing, name=label, returns=(), updates=((ref.value, output),), overwrites=ref.value)
 
 

@@ -7,71 +7,103 @@ from typing import Any
 
 import torch
 
-from .._graph import Call, Layout, Node, Value
-from . import bits
+from .._graph import Call, Layout, Node, Ref, Value
+from . import bit_kernels, bits
+from .activations import FORWARD_OF, sides
 from .in_place import can_overwrite
 from .registry import Context, variants
 
 aten = torch.ops.aten
 
-_RELUS = (aten.relu.default, aten.relu_.default)
 _LEAST_ELEMENTS = 16
 
 
-def _node(name: str, module: str, function: Any, args: tuple[Any, ...], made: Value) -> Node:
-    call = Call("default", function, args, updates=((None, made),))
-    return Node(name, "intermediate", [call], module, optional=True)
+def _kernels(name: str, layout: Layout) -> dict[str, Any]:
+    """A function of `bits` by the suffix of its variant's name. Plain ops use every core, and so may be faster."""
+    compiled = {"-compiled": getattr(bit_kernels, name)} if bit_kernels.applies_to(layout) else {}
+    return {"": getattr(bits, name), **compiled}
 
 
-def _bits_of(value: Value, name: str, module: str) -> tuple[Value, Node]:
+def _node(name: str, module: str, functions: dict[str, Any], args: tuple[Any, ...], made: Value) -> Node:
+    calls = [Call(suffix[1:] or "default", f, args, updates=((None, made),)) for suffix, f in functions.items()]
+    return Node(name, "intermediate", calls, module, optional=True)
+
+
+def _bits_of(value: Value, name: str, module: str, *bounds: float) -> tuple[Value, Node]:
     layout = value.whole.layout
     packed = Value(Layout.contiguous((bits.packed_length(layout.numel),), torch.uint8, layout.device), name)
-    return packed, _node(name, module, bits.pack, (value.whole, packed.whole), packed)
+    return packed, _node(name, module, _kernels("pack", layout), (value.whole, packed.whole, *bounds), packed)
 
 
-@variants("intermediate", aten.threshold_backward.default)
-def relu_sign_bits(node: Node, context: Context) -> Iterator[Call | Node]:
-    """ReLU's output is positive or NaN exactly where it is not zero, and there the gradient passes."""
-    call = node.calls[0]
-    grad, result, threshold = call.args
-    (output,) = call.returns
-    assert output is not None
-    maker = context.maker.get(result.value)
-    if maker is None or maker.calls[0].function not in _RELUS or threshold != 0:
+def _from_bits(kernel: str, x: Ref, packed: Value, number: Any, call: Call, context: Context) -> Iterator[Call]:
+    (output,) = call.outputs
+    for suffix, function in _kernels(kernel, x.layout).items():
+        yield Call(f"from-bits{suffix}", function, (x, packed.whole, output.whole, number), updates=((None, output),))
+        if can_overwrite(x, output, call, context):
+            args, updates = (output.whole, packed.whole, output.whole, number), ((x.value, output),)
+            yield Call(f"from-bits{suffix}-in-place", function, args, updates=updates, overwrites=x.value)
+
+
+def _line_up(output: Value, x: Ref, flags: Ref) -> bool:
+    """The three are dense, with their elements in one order."""
+    layout = output.whole.layout
+    alike = all(r.layout.same_order(layout) and r.layout.dtype == layout.dtype for r in (x, flags))
+    return alike and flags.covers and not x.layout.neg and layout.numel >= _LEAST_ELEMENTS
+
+
+@variants("intermediate", *FORWARD_OF)
+def activation_bits(node: Node, context: Context) -> Iterator[Call | Node]:
+    """Which piece each element is on. ReLU's output is not zero exactly where the gradient passes, NaN included."""
+    call, found = node.calls[0], sides(node, context)
+    if found is None or not _line_up(call.outputs[0], call.args[0], found[1]):
         return
-    whole_relu = all(ref.covers for ref in maker.calls[0].refs)
-    alike = all(ref.layout.same_order(output.whole.layout) for ref in (grad, result))
-    if not (whole_relu and alike and result.covers and result.layout.numel >= _LEAST_ELEMENTS):
-        return
-    packed, packer = _bits_of(result.value, f"{node.name}.bits", maker.module)
+    name, result = FORWARD_OF[call.function], found[1].value
+    bounds = {"relu": (), "leaky_relu": (0,), "hardtanh": call.args[2:4]}[name]
+    packed, packer = _bits_of(result, f"{node.name}.bits", context.maker[result].module, *bounds)
     yield packer
-    yield Call("from-bits", bits.mask, (grad, packed.whole, output.whole), updates=((None, output),))
-    if can_overwrite(grad, output, call, context):
-        args = (output.whole, packed.whole, output.whole)
-        yield Call("from-bits-in-place", bits.mask, args, updates=((grad.value, output),), overwrites=grad.value)
+    # On the CPU, hardtanh's own kernel passes the gradient of a NaN or not, by the element's position.
+    for other in _from_bits(
+        "mask", call.args[0], packed, call.args[2] if name == "leaky_relu" else None, call, context
+    ):
+        yield replace(other, exact=name != "hardtanh")
 
 
-@variants("intermediate", aten.div_.Scalar, aten.native_dropout.default)
-def dropout_bits(node: Node, context: Context) -> Iterator[Node]:
-    """A mask, unpacked instead of drawn again. The CPU's is a draw of zeros and ones over the share that is kept."""
-    call, divisor = node.calls[0], None
-    if call.function is aten.native_dropout.default:
-        value = call.returns[1]
-    else:
-        drawn, value = call.updates[0] if call.updates else (None, None)
-        draw, divisor = context.maker[drawn].calls[0] if drawn else None, call.args[1]
-        if (
-            draw is None
-            or draw.function is not aten.bernoulli_.float
-            or not (draw.args[0].covers and call.args[0].covers)
-        ):
-            return
-        if not isinstance(divisor, float) or not 0 < divisor <= 1:
-            return
-    if node.kind == "forward" and value and value.whole.covers and value.whole.layout.numel >= _LEAST_ELEMENTS:
-        packed, packer = _bits_of(value, f"{node.name}.bits", node.module)
-        yield packer
-        yield _node(f"{node.name}.unpack", node.module, bits.unpack, (packed.whole, value.whole, divisor), value)
+def _dropout_factor(value: Value, context: Context) -> float | None:
+    """If this is the CPU's dropout mask, a draw of zeros and ones over the share that is kept: its larger number."""
+    call = context.maker[value].calls[0] if value in context.maker else None
+    if call is None or call.function is not aten.div_.Scalar or call.updates[0][0] is None:
+        return None
+    draw, divisor = context.maker[call.updates[0][0]].calls[0], call.args[1]
+    if draw.function is not aten.bernoulli_.float or not (draw.args[0].covers and call.args[0].covers):
+        return None
+    if not isinstance(divisor, float) or not 0 < divisor <= 1:
+        return None
+    factor = torch.ones(1, dtype=value.whole.layout.dtype, device="cpu").div_(divisor).item()
+    return factor if isinstance(factor, float) and math.isfinite(factor) else None
+
+
+@variants("intermediate")
+def mask_bits(node: Node, context: Context) -> Iterator[Node]:
+    """A dropout mask or any boolean tensor, unpacked instead of held or made again."""
+    for value in node.calls[0].outputs if node.kind == "forward" else ():
+        layout = value.layout
+        if layout is None or not layout.is_dense or layout.numel < _LEAST_ELEMENTS or value in context.results:
+            continue
+        factor = 1 if layout.dtype == torch.bool else _dropout_factor(value, context)
+        if factor is not None and context.read_in_backward(value):
+            packed, packer = _bits_of(value, f"{value.name}.bits", node.module)
+            args = packed.whole, value.whole, factor
+            yield from (packer, _node(f"{value.name}.unpack", node.module, _kernels("unpack", layout), args, value))
+
+
+@variants("intermediate", aten.mul.Tensor)
+def dropout_from_bits(node: Node, context: Context) -> Iterator[Call]:
+    call = node.calls[0]
+    x, mask = call.args
+    if call.function is aten.mul.Tensor and isinstance(x, Ref) and isinstance(mask, Ref) and x.value is not mask.value:
+        packed = context.offered.get(f"{mask.value.name}.bits")
+        if packed and _line_up(call.outputs[0], x, mask) and (factor := _dropout_factor(mask.value, context)):
+            yield from _from_bits("multiply", x, packed, factor, call, context)
 
 
 @variants("intermediate", aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
@@ -83,7 +115,7 @@ def compact_pool_indices(node: Node, context: Context) -> Iterator[Node]:
     plane = math.prod(call.args[0].layout.size[-dims:])
     dtype = next((d for d in (torch.uint8, torch.uint16, torch.int32) if plane - 1 <= torch.iinfo(d).max), None)
     if indices and dtype and context.read_in_backward(indices):
-        name = f"{node.name}.compact"
+        name, copy = f"{node.name}.compact", {"": aten.copy_.default}
         compact = Value(replace(indices.whole.layout, dtype=dtype), name)
-        yield _node(name, node.module, aten.copy_.default, (compact.whole, indices.whole), compact)
-        yield _node(f"{node.name}.widen", node.module, aten.copy_.default, (indices.whole, compact.whole), indices)
+        yield _node(name, node.module, copy, (compact.whole, indices.whole), compact)
+        yield _node(f"{node.name}.widen", node.module, copy, (indices.whole, compact.whole), indices)

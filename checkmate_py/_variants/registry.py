@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._graph import Call, Graph, Node, Value
+from .copies import drop_saved_copies
 from .decisions import keep_decisions
 
 
@@ -16,6 +17,16 @@ class Context:
     maker: dict[Value, Node]
     readers: dict[Value, list[Node]]
     results: set[Value]
+    offered: dict[str, Value] = field(default_factory=dict)  # what optional nodes make, by name
+
+    @staticmethod
+    def of(graph: Graph) -> "Context":
+        context = Context({}, defaultdict(list), set(graph.results))
+        for node in graph.nodes:
+            context.maker.update(dict.fromkeys(node.calls[0].outputs, node))
+            for value in node.calls[0].inputs:
+                context.readers[value].append(node)
+        return context
 
     def read_in_backward(self, value: Value) -> bool:
         return any(node.kind == "backward" for node in self.readers.get(value, ()))
@@ -56,14 +67,16 @@ def splits(op: Any) -> Callable[[Split], Split]:
     return register
 
 
-def add_variants(graph: Graph, exact: bool) -> None:
-    """With `exact`, only calls that give eager's bits are added."""
+def split_nodes(graph: Graph) -> None:
     graph.nodes = [part for n in graph.nodes for part in _SPLITS.get(n.calls[0].function, lambda n: [n])(n)]
-    context = Context({}, defaultdict(list), set(graph.results))
-    for node in graph.nodes:
-        context.maker.update(dict.fromkeys(node.calls[0].outputs, node))
-        for value in node.calls[0].inputs:
-            context.readers[value].append(node)
+
+
+def with_variants(plain: Graph, exact: bool) -> Graph:
+    """A copy with every variant. With `exact`, only calls that give eager's bits are added."""
+    nodes = [node if node is plain.boundary else replace(node, calls=list(node.calls)) for node in plain.nodes]
+    graph = replace(plain, nodes=nodes)
+    drop_saved_copies(graph)
+    context = Context.of(graph)
 
     # An optional node is listed right after the node that makes its input, which is where it first pays.
     following: dict[Node, list[Node]] = defaultdict(list)
@@ -76,8 +89,10 @@ def add_variants(graph: Graph, exact: bool) -> None:
                     offer.calls = [replace(call, family=family) for call in offer.calls]
                     after = anchor[offer.calls[0].inputs[0]]
                     following[after].append(offer)
+                    context.offered.update((value.name, value) for value in offer.calls[0].outputs)
                     anchor.update({value: after for value in offer.calls[0].outputs if value not in anchor})
                 elif offer.exact or not exact:
                     node.calls.append(replace(offer, family=offer.family or family))
     keep_decisions(graph, context.readers)
     graph.nodes = [part for node in graph.nodes for part in (node, *following[node])]
+    return graph

@@ -1,4 +1,4 @@
-"""Pooling's backward, without holding the input that it takes only for its shape."""
+"""The backward of pooling and padding, without holding the input that it takes only for its shape."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch_private as private
 from .._graph import Call, Layout, Node
+from .._ops import twin_of
 from .._runtime import blank
 from .registry import Context, variants
 
@@ -24,11 +26,18 @@ aten = torch.ops.aten
     aten.avg_pool3d_backward.default,
     aten._adaptive_avg_pool2d_backward.default,
     aten._adaptive_avg_pool3d_backward.default,
+    *(getattr(aten, f"{kind}_pad{n}d_backward").default for kind in ("reflection", "replication") for n in (1, 2, 3)),
 )
 def pooling_without_input(node: Node, context: Context) -> Iterator[Call]:
     call = node.calls[0]
     grad, x, *rest = call.args
-    if x.value.source is None:
+    if x.value.source is not None:
+        return
+    (output,), into = call.outputs, twin_of(call.function, private.op_name(call.function), out=True)
+    if "max_pool" in node.name and into and not x.layout.is_contiguous and x.layout.same_order(output.whole.layout):
+        args, kwargs = (grad, output.whole, *rest), {"grad_input": output.whole}  # its own stand-in
+        yield Call("shape-only", into, args, kwargs, updates=((None, output),))
+    else:
         yield replace(call, name="shape-only", function=with_stand_in, args=(call.function, grad, x.layout, *rest))
 
 

@@ -1,6 +1,7 @@
 """PyTorch's own convolution kernels (oneDNN, cuDNN), on slices of the batch to bound their workspace."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -24,6 +25,10 @@ class Geometry:
     def arguments(self) -> tuple[object, ...]:
         return self.stride, self.padding, self.dilation, self.transposed, self.output_padding, self.groups
 
+    def opposite(self, weight_size: Sequence[int]) -> tuple[int, ...]:
+        """The padding that undoes this one's change of size, at a stride of one."""
+        return tuple(d * (k - 1) - p for k, d, p in zip(weight_size[2:], self.dilation, self.padding, strict=True))
+
 
 def forward_in_slices(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, how: Geometry, count: int) -> None:
     for part, into in zip(x.chunk(count), out.chunk(count), strict=True):
@@ -37,6 +42,13 @@ def input_gradient(grad: Tensor, x: Layout, weight: Tensor, how: Geometry) -> Te
     return aten.convolution_backward.default(grad, stand_in, weight, None, *how.arguments, (True, False, False))[0]
 
 
+def input_gradient_as_forward(grad: Tensor, weight: Tensor, how: Geometry) -> Tensor:
+    """At a stride of one, it is a convolution with the kernel mirrored and its two sides exchanged."""
+    sides = weight.unflatten(0, (how.groups, -1)).transpose(1, 2).flatten(0, 1)
+    mirrored = sides.flip(list(range(2, weight.ndim))).contiguous()
+    return aten.convolution.default(grad, mirrored, None, *replace(how, padding=how.opposite(weight.shape)).arguments)
+
+
 def input_gradient_in_slices(grad: Tensor, weight: Tensor, out: Tensor, how: Geometry, count: int) -> None:
     for part, into in zip(grad.chunk(count), out.chunk(count), strict=True):
         into.copy_(aten.convolution_backward.default(part, into, weight, None, *how.arguments, (True, False, False))[0])
@@ -45,11 +57,9 @@ def input_gradient_in_slices(grad: Tensor, weight: Tensor, out: Tensor, how: Geo
 def weight_gradient_in_slices(
     grad: Tensor, x: Tensor, weight: Tensor, has_bias: bool, how: Geometry, count: int
 ) -> tuple[Tensor, Tensor | None]:
-    total = None
+    total, wanted = None, (False, True, False)
     for grad_part, x_part in zip(grad.chunk(count), x.chunk(count), strict=True):
-        part = aten.convolution_backward.default(grad_part, x_part, weight, None, *how.arguments, (False, True, False))[
-            1
-        ]
+        part = aten.convolution_backward.default(grad_part, x_part, weight, None, *how.arguments, wanted)[1]
         total = part.to(sum_dtype(part)) if total is None else total.add_(part)
         del part
     assert total is not None

@@ -1,0 +1,85 @@
+"""One captured step at one shape, and the graphs and problems that come from it."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import _cache
+from . import _torch_private as private
+from ._capture import Trace, lower
+from ._device import backend
+from ._errors import InvalidSchedule
+from ._extract import build_problem
+from ._graph import Graph
+from ._problem import Problem
+from ._rewrites import Form, rewrite
+from ._schedule import InputSpec, Schedule
+from ._simulator import simulate
+from ._variants import split_nodes, with_variants
+
+# Profiles taken side by side would spoil each other, and they borrow the global generator.
+one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Case:
+    """`graph` is eager's, without variants or rewrites."""
+
+    name: str
+    graph: Graph
+    returned: list[Any]
+    inputs: tuple[InputSpec, ...]
+    weights_digest: str
+    trained_bytes: int
+    exact: bool
+    _graphs: dict[str, Graph] = field(default_factory=dict)
+
+    @staticmethod
+    def of(name: str, trace: Trace, arguments: Sequence[Any], call: tuple[Any, Any], exact: bool) -> "Case":
+        bound = trace.bind(trace.sizes(arguments))
+        graph = lower(bound, [item if isinstance(item, torch.Tensor) else None for item in arguments])
+        backend(graph.device)
+        split_nodes(graph)
+        specs = tuple(
+            InputSpec(f"{part}{private.keystr(path)}", tuple(leaf.shape), str(leaf.dtype).removeprefix("torch."))
+            for part, tree in (("args", call[0]), ("kwargs", dict(sorted(call[1].items()))))
+            for path, leaf in private.tree_flatten_with_path(tree)[0]
+            if isinstance(leaf, torch.Tensor)
+        )
+        weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
+        digest = _cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
+        trained_bytes = sum(weight.nbytes for weight in weights if weight.requires_grad)
+        return Case(name, graph, bound.returned, specs, digest, trained_bytes, exact)
+
+    def shaped(self, form: Form) -> Graph:
+        """The graph in this form, with its variants."""
+        key = _cache.digest(dict(form))
+        if key not in self._graphs:
+            self._graphs[key] = with_variants(rewrite(self.graph, form), self.exact)
+        return self._graphs[key]
+
+    def problem(self, form: Form) -> Problem:
+        with one_at_a_time:
+            return build_problem(self.shaped(form), self.name)
+
+    def has_graph_of(self, schedule: Schedule) -> bool:
+        ours = (self.graph.fingerprint, self.weights_digest, self.graph.device.type)
+        return ours == (schedule.fingerprint, schedule.weights_digest, schedule.device_type)
+
+    def is_covered_by(self, schedule: Schedule) -> bool:
+        same_count = len(schedule.inputs) == len(self.inputs)
+        return same_count and all(map(InputSpec.covers, schedule.inputs, self.inputs))
+
+    def holds(self, schedule: Schedule, margin: float) -> bool:
+        """Whether the steps are valid and within their budget at these sizes, with this machine's workspaces."""
+        every = [schedule.steps, *([schedule.safe_steps] if schedule.safe_steps else [])]
+        with one_at_a_time:
+            problem = build_problem(self.shaped(schedule.rewrites), self.name, only=set().union(*every))
+        try:
+            peak_bytes = max(simulate(problem, steps).peak_bytes for steps in every)
+        except InvalidSchedule:
+            return False
+        return peak_bytes <= schedule.solution.budget_bytes * (1 - margin)

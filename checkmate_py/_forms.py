@@ -1,0 +1,58 @@
+"""Chooses, by measurement, which rewrites are worth giving to the solver."""
+
+from collections.abc import Collection
+
+from ._graph import Call, Graph, Node, Value
+from ._profile import CLEAR_WIN, Profiler
+from ._progress import progress_bar
+from ._rewrites import LAYOUT, LOSS_HEAD, Form, layout, loss_head, rewrite
+from ._variants import with_variants
+
+
+def lean_form(graph: Graph, without: Collection[str]) -> Form:
+    """For the least memory. No measured time decides it, so a refusal's smallest budget holds in any process."""
+    sites = [] if LOSS_HEAD in without else loss_head.worthwhile(graph)
+    return {LOSS_HEAD: sites} if sites else {}
+
+
+def fast_forms(graph: Graph, without: Collection[str], eager_time_s: float) -> list[Form]:
+    """The fastest form if memory were no object and, if the lean one's rewrites cost time, that with them too."""
+    profiler, lean = Profiler(graph.device), lean_form(graph, without)
+    sites = [] if LAYOUT in without else _channels_last(graph, profiler, without, eager_time_s)
+    fast: Form = {LAYOUT: sites} if sites else {}
+    if not lean:
+        return [fast]
+    sliced = rewrite(graph, lean)
+    pairs = ((graph, set(sliced.nodes)), (sliced, set(graph.nodes)))
+    before, after = (sum(_best_s(profiler, n, [n.calls])[0] for n in g.nodes if n not in same) for g, same in pairs)
+    return [{**lean, **fast}] if after <= before else [fast, {**lean, **fast}]
+
+
+def _best_s(profiler: Profiler, node: Node, groups: list[list[Call]]) -> list[float]:
+    """The least time in each group of calls. They are measured together, so that a slow spell favours none."""
+    measured = iter(profiler.measure(node, [call for group in groups for call in group]))
+    found = [[next(measured) for _ in group] for group in groups]
+    return [min((m.time_s for m in group if m), default=1e6) for group in found]
+
+
+def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str], eager_time_s: float) -> list[str]:
+    names = layout.flexible(graph)
+    if not any(name.startswith(("convolution", "max_pool")) for name in names):
+        return []
+    both = [{n.name: n for n in with_variants(g, exact=False).nodes} for g in (graph, layout.apply(graph, set(names)))]
+    families = {"", "in-place", "convolution"}.difference(without)
+    gain_s = {}
+    with progress_bar("Comparing layouts", len(names), "ops") as bar:
+        for name in (name for name in names if all(name in nodes for nodes in both)):
+            groups = [[c for c in nodes[name].calls if c.family in families and not c.frugal] for nodes in both]
+            plain, last = _best_s(profiler, both[0][name], groups) if all(groups) else (0.0, 0.0)
+            gain_s[name] = plain - last * (1 + CLEAR_WIN)
+            bar.update()
+
+    def copy_s(value: Value) -> float:
+        plain, last = Value(value.layout), Value(value.whole.layout.channels_last)
+        calls = [layout.conversion(plain, last), layout.conversion(last, plain)]
+        return max(_best_s(profiler, Node("copy", "forward", calls), [[call] for call in calls]))
+
+    sites, saved_s = layout.best_sites(graph, gain_s, copy_s)
+    return sites if saved_s > CLEAR_WIN * eager_time_s else []

@@ -1,0 +1,27 @@
+"""Changes to many ops at once, which a solver's small moves would not find.
+
+A rewrite makes another graph for the same step. It applies at *sites*, which are names of nodes, so a schedule can
+record it as plain data and it can be applied again at another shape.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from .._errors import CheckmateError, brief
+from .._graph import Graph
+from . import layout, loss_head
+
+Form = Mapping[str, Sequence[str]]
+"""The sites of each rewrite that is applied."""
+
+LOSS_HEAD, LAYOUT = "loss-head", "layout"
+_REWRITES = {LOSS_HEAD: loss_head.apply, LAYOUT: layout.apply}  # in the order that they are applied
+
+
+def rewrite(graph: Graph, form: Form) -> Graph:
+    """A site that does not apply at this shape is left as it is."""
+    for name in form.keys() - _REWRITES.keys():
+        raise CheckmateError(f"The schedule uses the rewrite {brief(name)}, which this release lacks. Upgrade it.")
+    for name, apply in _REWRITES.items():
+        if form.get(name):
+            graph = apply(graph, set(form[name]))
+    return graph

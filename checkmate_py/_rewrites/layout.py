@@ -1,0 +1,159 @@
+"""Channels-last as an algorithm: chosen ops run on values in that layout, with a copy wherever the two meet.
+
+Weights, outputs and gradients keep eager's layout, and so do random draws, which depend on it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+import networkx as nx
+import torch
+
+from .. import _torch_private as private
+from .._graph import Call, Graph, Layout, Node, Ref, Value, map_refs
+from .._ops import BATCH_NORMS, is_pointwise
+
+aten = torch.ops.aten
+
+# Ops that take any strides. Custom ops, and some of ATen's, assume the ones that they were traced with.
+_ANY_STRIDES = {
+    "convolution", "convolution_backward", "native_batch_norm_backward", "cudnn_batch_norm_backward", "cat", "clone",
+    "_to_copy", "constant_pad_nd", "mean", "sum",
+}  # fmt: skip
+_FAMILIES = ("max_pool", "avg_pool", "upsample_")
+_CONVERSION_WEIGHT = 1.5  # a copy also takes memory, and may be computed again
+
+
+def _moves(value: Value) -> bool:
+    layout = value.layout
+    return layout is not None and len(layout.size) in (4, 5) and layout.is_contiguous and not layout.is_channels_last
+
+
+def _box(ref: Ref) -> Layout | None:
+    """The same elements in the value's channels-last twin, if the tensor is a slice of it."""
+    base, own = ref.value.whole.layout, ref.layout
+    if not _moves(ref.value) or own.dtype != base.dtype or own.conj or own.neg or len(own.size) != len(base.size):
+        return None
+    twin, rest, offset = base.channels_last, own.offset, 0
+    for n, step, whole, base_step, twin_step in zip(
+        own.size, own.stride, base.size, base.stride, twin.stride, strict=True
+    ):
+        first, rest = divmod(rest, base_step) if whole > 1 else (0, rest)
+        if (n > 1 and step != base_step) or first + n > whole:
+            return None
+        offset += first * twin_step
+    return replace(twin, size=own.size, offset=offset)
+
+
+def _images(node: Node) -> tuple[set[Ref], set[Value]]:
+    """What the node would read and make as channels-last."""
+    call = node.calls[0]
+    if call.function is aten.convolution.default:
+        reads, makes = call.args[:1], call.returns
+    elif call.function is aten.convolution_backward.default:
+        reads, makes = call.args[:2], call.returns[:1]
+    else:
+        reads, makes = tuple(r for c in node.calls for r in c.refs if r.value.source is None), call.outputs
+    return {ref for ref in reads if _box(ref)}, {value for value in makes if value and _moves(value)}
+
+
+def _is_flexible(node: Node) -> bool:
+    call = node.calls[0]
+    if not isinstance(call.function, private.OpOverload) or call.function.namespace != "aten" or call.generator_state:
+        return False
+    name, (reads, makes) = private.op_name(call.function), _images(node)
+    if call.updates:  # only a whole tensor can be written in another layout
+        written = [ref for ref in call.refs if ref.value in call.outputs]
+        same = all(old is None or old.layout == new.layout for old, new in call.updates)
+        return is_pointwise(call.function) and same and bool(makes) and all(r == r.value.whole for r in written)
+    if "group_norm" in name:  # its operands must agree, and only the CPU has a kernel
+        images = [ref for ref in call.refs if len(ref.layout.size) > 2]
+        return bool(reads) and all(r in reads and r.covers and r.layout.device.type == "cpu" for r in images)
+    known = name in _ANY_STRIDES or call.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
+    return bool(reads or makes) and (known or is_pointwise(call.function))
+
+
+def flexible(graph: Graph) -> list[str]:
+    return [node.name for node in graph.nodes if _is_flexible(node)]
+
+
+def conversion(source: Value, target: Value) -> Call:
+    return Call("default", aten.copy_.default, (target.whole, source.whole), updates=((None, target),), family="layout")
+
+
+def apply(graph: Graph, sites: Collection[str]) -> Graph:
+    nodes: list[Node] = []
+    twins: dict[Value, Value] = {}
+    makers: dict[Value, Node] = {}
+    made: set[Value] = set()
+
+    def twin_of(value: Value) -> Value:
+        name = f"{value.name or f'input_{len(twins)}'}.last"
+        return twins.setdefault(value, Value(value.whole.layout.channels_last, name))
+
+    def provide(wanted: Value, other: Value, reader: Node) -> None:
+        if wanted not in made and wanted.source is None:
+            maker = makers.get(other)
+            once = bool(maker and maker.once and maker.kind != "forward")
+            nodes.append(Node(f"{wanted.name}.copy", reader.kind, [conversion(other, wanted)], reader.module, once))
+            made.add(wanted)
+
+    for node in graph.nodes:
+        if node.name in sites and _is_flexible(node):
+            reads, makes = _images(node)
+            olds = {old for old, new in node.calls[0].updates if old and new in makes}
+            for value in node.calls[0].reads:
+                if value in olds or any(ref.value is value for ref in reads):
+                    provide(twin_of(value), value, node)
+            node = replace(node, calls=[_relaid(call, reads, makes | olds, twin_of) for call in node.calls])
+        for value in dict.fromkeys(value for call in node.calls for value in call.inputs if value in twins):
+            provide(value, twins[value], node)
+        nodes.append(node)
+        made.update(node.calls[0].outputs)
+        makers.update(dict.fromkeys(node.calls[0].outputs, node))
+        for value in (gradient.ref.value for gradient in graph.gradients):
+            if value in twins and twins[value] in made:
+                provide(value, twins[value], node)
+    return replace(graph, nodes=nodes)
+
+
+def _relaid(call: Call, reads: set[Ref], values: set[Value], twin_of: Callable[[Value], Value]) -> Call:
+    def ref(old: Ref) -> Ref:
+        box = _box(old) if old in reads or (old.value in values and old.value in call.outputs) else None
+        return old if box is None else Ref(twin_of(old.value), box)
+
+    def value(old: Value | None) -> Value | None:
+        return twin_of(old) if old and old in values else old
+
+    kwargs = dict(map_refs(call.kwargs, ref))
+    if "memory_format" in kwargs and values:
+        kwargs["memory_format"] = torch.preserve_format
+    updates = tuple((value(old), value(new) or new) for old, new in call.updates)
+    returns, overwrites = tuple(map(value, call.returns)), value(call.overwrites)
+    return replace(call.with_refs(ref), kwargs=kwargs, returns=returns, updates=updates, overwrites=overwrites)
+
+
+def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Value], float]) -> tuple[list[str], float]:
+    """The nodes to run channels-last, and the time that this saves after the copies: a minimum cut.
+
+    `gain_s` has what each flexible node would save. The source's side of the cut keeps eager's layout.
+    """
+    users: dict[Value, set[str]] = defaultdict(set)
+    network = nx.DiGraph()
+    network.add_nodes_from(["eager", "last"])
+    for node in graph.nodes:
+        reads, makes = _images(node) if node.name in gain_s else (set(), set())
+        relaid = {ref.value for ref in reads} | makes | {old for old, new in node.calls[0].updates if new in makes}
+        for value in (*node.calls[0].reads, *node.calls[0].outputs):
+            users[value].add(node.name if value in relaid else "eager")
+            if value.source is not None or value in (gradient.ref.value for gradient in graph.gradients):
+                users[value].add("eager")
+    for name, gain in gain_s.items():
+        network.add_edge(*((name, "last") if gain > 0 else ("eager", name)), capacity=round(abs(gain) * 1e9))
+    for value, names in users.items():
+        if len(names) > 1:  # one copy serves them all: an edge without a capacity is never cut
+            network.add_edge((value, "in"), (value, "out"), capacity=round(_CONVERSION_WEIGHT * copy_s(value) * 1e9))
+            network.add_edges_from(edge for name in names for edge in ((name, (value, "in")), ((value, "out"), name)))
+    cost, (_, last) = nx.minimum_cut(network, "eager", "last")
+    return [name for name in gain_s if name in last], sum(max(gain, 0) for gain in gain_s.values()) - cost / 1e9
