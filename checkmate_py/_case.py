@@ -36,6 +36,7 @@ class Case:
     trained_bytes: int
     exact: bool
     _graphs: dict[str, Graph] = field(default_factory=dict)
+    _problems: dict[str, Problem] = field(default_factory=dict)
 
     @staticmethod
     def of(name: str, trace: Trace, arguments: Sequence[Any], call: tuple[Any, Any], exact: bool) -> "Case":
@@ -62,8 +63,11 @@ class Case:
         return self._graphs[key]
 
     def problem(self, form: Form) -> Problem:
+        key = _cache.digest(dict(form))
         with one_at_a_time:
-            return build_problem(self.shaped(form), self.name)
+            if key not in self._problems:
+                self._problems[key] = build_problem(self.shaped(form), self.name)
+        return self._problems[key]
 
     def has_graph_of(self, schedule: Schedule) -> bool:
         ours = (self.graph.fingerprint, self.weights_digest, self.graph.device.type)

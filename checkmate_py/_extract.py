@@ -10,6 +10,8 @@ from ._problem import Op, Problem, Step, Variant
 from ._profile import CLEAR_WIN, Measurement, Profiler
 from ._progress import progress_bar
 
+_SMALL_WORKSPACE = 1 / 8  # of the largest value
+_LARGE_BYTES = 2**23  # with no value this large, every call is quick to measure
 # Room for a scalar loss and its gradient, which a caller makes outside the model.
 _SCALARS, _SCALAR_BYTES = 2, 8
 
@@ -38,7 +40,8 @@ def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None)
 class _Builder:
     def __init__(self, graph: Graph, timed: bool) -> None:
         self.graph, self.backend = graph, backend(graph.device)
-        self.profiler = Profiler(graph.device, timed)
+        self.profiler, self.timed = Profiler(graph.device, timed), timed
+        self.largest_bytes = max((value.nbytes for node in graph.nodes for value in node.calls[0].outputs), default=0)
 
     def _raw_size(self, value: Value) -> int:
         if value.layout is None or value.layout.device != self.graph.device:
@@ -53,9 +56,19 @@ class _Builder:
             # An incoming gradient with other strides than the trace's is copied.
             measured: list[Measurement | None] = [Measurement(2 * sum(map(self._raw_size, calls[0].outputs)), 0.0)]
         else:
+            calls = self._worth_measuring(node, calls)
             measured = self.profiler.measure(node, calls)
         found = [self._variant(call, m) for call, m in zip(calls, measured, strict=True) if m is not None]
         return tuple(_without_noise(variant, found[0]) for variant in found)
+
+    def _worth_measuring(self, node: Node, calls: list[Call]) -> list[Call]:
+        """Calls that only bound the workspace are left out where another needs next to none."""
+        usual = [call for call in calls if not call.frugal]
+        if not self.timed or len(usual) == len(calls) or self.largest_bytes < _LARGE_BYTES:
+            return calls
+        found = zip(usual, self.profiler.measure(node, usual), strict=True)
+        small = any(m and self._variant(c, m).workspace <= _SMALL_WORKSPACE * self.largest_bytes for c, m in found)
+        return usual if small else calls
 
     def _variant(self, call: Call, measurement: Measurement) -> Variant:
         new_bytes = sum(map(self._raw_size, call.outputs)) - (self._raw_size(call.overwrites) if call.overwrites else 0)

@@ -15,10 +15,10 @@ def lean_form(graph: Graph, without: Collection[str]) -> Form:
     return {LOSS_HEAD: sites} if sites else {}
 
 
-def fast_forms(graph: Graph, without: Collection[str], eager_time_s: float) -> list[Form]:
+def fast_forms(graph: Graph, without: Collection[str]) -> list[Form]:
     """The fastest form if memory were no object and, if the lean one's rewrites cost time, that with them too."""
     profiler, lean = Profiler(graph.device), lean_form(graph, without)
-    sites = [] if LAYOUT in without else _channels_last(graph, profiler, without, eager_time_s)
+    sites = [] if LAYOUT in without else _channels_last(graph, profiler, without)
     fast: Form = {LAYOUT: sites} if sites else {}
     if not lean:
         return [fast]
@@ -35,18 +35,19 @@ def _best_s(profiler: Profiler, node: Node, groups: list[list[Call]]) -> list[fl
     return [min((m.time_s for m in group if m), default=1e6) for group in found]
 
 
-def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str], eager_time_s: float) -> list[str]:
+def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -> list[str]:
     names = layout.flexible(graph)
     if not any(name.startswith(("convolution", "max_pool")) for name in names):
         return []
     both = [{n.name: n for n in with_variants(g, exact=False).nodes} for g in (graph, layout.apply(graph, set(names)))]
-    families = {"", "in-place", "convolution"}.difference(without)
-    gain_s = {}
+    families = {"", "in-place", "convolution", "compiled"}.difference(without)
+    gain_s = dict.fromkeys(names, 0.0)  # it stays so for the copies that `with_variants` drops
+    total_s = 0.0
     with progress_bar("Comparing layouts", len(names), "ops") as bar:
         for name in (name for name in names if all(name in nodes for nodes in both)):
             groups = [[c for c in nodes[name].calls if c.family in families and not c.frugal] for nodes in both]
             plain, last = _best_s(profiler, both[0][name], groups) if all(groups) else (0.0, 0.0)
-            gain_s[name] = plain - last * (1 + CLEAR_WIN)
+            gain_s[name], total_s = plain - last * (1 + CLEAR_WIN), total_s + plain
             bar.update()
 
     def copy_s(value: Value) -> float:
@@ -55,4 +56,4 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str], e
         return max(_best_s(profiler, Node("copy", "forward", calls), [[call] for call in calls]))
 
     sites, saved_s = layout.best_sites(graph, gain_s, copy_s)
-    return sites if saved_s > CLEAR_WIN * eager_time_s else []
+    return sites if saved_s > CLEAR_WIN * total_s else []

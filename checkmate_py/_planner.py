@@ -3,19 +3,15 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any
 
 from . import _cache
 from ._budget import Budget
 from ._case import Case, one_at_a_time
 from ._device import backend
 from ._errors import BudgetTooSmall, CheckmateError, brief
-from ._extract import build_problem
-from ._problem import Problem, problem_to_data
-from ._profile import machine
+from ._profile import machine, signature
 from ._schedule import Schedule, schedule_from_data, schedule_to_data
 from ._search import Options, new_schedule
-from ._solvers import eager_cost
 
 log = logging.getLogger("checkmate_py")
 
@@ -27,12 +23,18 @@ def make_schedule(case: Case, options: Options) -> Schedule:
     if options.budget.kind == "auto":
         options = replace(options, budget=Budget("bytes", _free_budget(case)))
     with one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
-        eager = build_problem(case.graph, case.name)
-        identity = machine(case.graph.device), case.weights_digest, repr(case.inputs), repr(options)
-        key = _cache.digest(_without_times(eager), *identity)
+        calls = _cache.digest([signature(node.calls[0]) for node in case.graph.nodes])
+        key = _cache.digest(
+            case.graph.fingerprint,
+            calls,
+            case.weights_digest,
+            machine(case.graph.device),
+            repr(case.inputs),
+            repr(options),
+        )
         schedule = None if options.settings.write_model else _cached(key)
         if schedule is None or not case.holds(schedule, options.settings.margin):
-            schedule = new_schedule(case, eager_cost(eager), options)
+            schedule = new_schedule(case, options)
             _cache.write("schedules", key, schedule_to_data(schedule))
     log.info("%s", schedule)
     return schedule
@@ -43,15 +45,6 @@ def _free_budget(case: Case) -> int:
     free = backend(case.graph.device).free_bytes() * (1 - AUTO_MARGIN) - _OPTIMIZER_COPIES * case.trained_bytes
     grain = 2 ** max(int(math.log2(max(free, 1))) - 4, 0)
     return max(int(free) // grain * grain, 1)
-
-
-def _without_times(problem: Problem) -> dict[str, Any]:
-    """A schedule stays good when an op is timed again, but not when a size or a workspace changes."""
-    data = problem_to_data(problem)
-    for op in data["ops"]:
-        for variant in op["variants"]:
-            del variant["time"]
-    return data
 
 
 def _cached(key: str) -> Schedule | None:

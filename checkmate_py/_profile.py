@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ _MOST_REPEATS = 9
 _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
 _HOPELESS = 2.0  # a call this many times slower than the best is not timed again
+_STEADY_S = 1e-3  # a shorter time says little about the machine's speed
 _NOISE_BLOCK = 65_521
 
 
@@ -50,7 +51,7 @@ class Profiler:
         self.real_layouts: dict[Value, Layout] = {}
 
     def key(self, call: Call) -> str:
-        return _cache.digest(self._context, _signature(call))
+        return _cache.digest(self._context, signature(call))
 
     def measure(self, node: Node, calls: list[Call]) -> list[Measurement | None]:
         """None for a call that does not fit in the device's memory. Go through the nodes in order."""
@@ -60,8 +61,7 @@ class Profiler:
                 self._known[key] = Measurement(**data)
         missing = {key: call for key, call in zip(keys, calls, strict=True) if key not in self._known}
         if missing:
-            with self._undisturbed():
-                self._known.update(zip(missing, self._run(node, list(missing.values())), strict=True))
+            self._known.update(zip(missing, self._beside_known(node, calls, list(missing.values())), strict=True))
             for key in missing:
                 if self._timed and (found := self._known[key]) is not None:
                     _cache.write("profiles", key, asdict(found))
@@ -72,6 +72,16 @@ class Profiler:
                 device = value.whole.layout.device
                 self.real_layouts[value] = Layout.contiguous(tuple(size), getattr(torch, dtype), device)
         return measurements
+
+    def _beside_known(self, node: Node, calls: list[Call], missing: list[Call]) -> list[Measurement | None]:
+        """A machine's speed wanders, so the fastest known call is timed again to scale the new times by."""
+        known = [(found.time_s, at) for at, call in enumerate(calls) if (found := self._known.get(self.key(call)))]
+        old_s, anchor = min(known) if known and self._timed else (0.0, None)
+        with self._undisturbed():
+            measured = self._run(node, missing if anchor is None else [*missing, calls[anchor]])
+        again = None if anchor is None else measured.pop()
+        scale = old_s / again.time_s if again and again.time_s and old_s > _STEADY_S else 1
+        return [m and replace(m, time_s=m.time_s * scale) for m in measured]
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -153,7 +163,7 @@ def _tensors(values: tuple[Value, ...]) -> list[Value]:
     return [value for value in values if value.layout is not None]
 
 
-def _signature(call: Call) -> str:
+def signature(call: Call) -> str:
     """All that decides what a call costs, with its values numbered in order of appearance."""
     numbers: dict[Value, int] = {}
 

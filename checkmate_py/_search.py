@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from ._budget import Budget, format_bytes, parse_budget, parse_size
 from ._case import Case
 from ._errors import BudgetTooSmall, CheckmateError, brief
+from ._extract import build_problem
 from ._forms import fast_forms, lean_form
 from ._problem import Problem, Step
 from ._rewrites import Form
 from ._schedule import Schedule
-from ._simulator import Replay
 from ._solution import Solution
 from ._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
 
@@ -42,11 +42,17 @@ class _Found:
     safe_steps: tuple[Step, ...] = ()
 
 
-def new_schedule(case: Case, eager: Replay, options: Options) -> Schedule:
+def new_schedule(case: Case, options: Options) -> Schedule:
+    # Rewrites change the rounding, and the baselines are left as they were published.
+    rewrites = not case.exact and options.settings.solver == "auto"
+    lean = lean_form(case.graph, options.settings.without) if rewrites else {}
+    forms = fast_forms(case.graph, options.settings.without) if rewrites and options.budget.kind != "min" else []
+    case.problem((forms or [lean])[0])  # first, so that eager's calls are timed beside their variants
+    eager = eager_cost(build_problem(case.graph, case.name))
     total, reserve = options.budget.in_bytes(eager.peak_bytes), options.reserve_bytes
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
     try:
-        found = _search(case, budget, options.settings, eager.time)
+        found = _search(case, forms, lean, budget, options.settings)
     except BudgetTooSmall as error:
         if not reserve:
             raise
@@ -60,16 +66,12 @@ def new_schedule(case: Case, eager: Replay, options: Options) -> Schedule:
     )  # fmt: skip
 
 
-def _search(case: Case, budget: Budget, settings: Settings, eager_time_s: float) -> _Found:
-    """Rewrites change the rounding, and the baselines are left as they were published."""
-    if case.exact or settings.solver != "auto":
-        return _solve(case, {}, budget, settings)
-    lean, found = lean_form(case.graph, settings.without), []
-    forms = [] if budget.kind == "min" else fast_forms(case.graph, settings.without, eager_time_s)
+def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings: Settings) -> _Found:
+    """The best of `forms` or, if none of them fits, `lean`."""
     forms = [form for form in forms if could_fit(case.problem(form), int(budget.amount))]
     if forms and eager_cost(case.problem(forms[0])).peak_bytes <= budget.amount:
         del forms[1:]
-    refusal = None
+    found, refusal = [], None
     for form in forms:
         try:
             found.append(_solve(case, form, budget, replace(settings, time_limit=settings.time_limit / len(forms))))

@@ -63,6 +63,7 @@ BATCH_NORMS = [
     (layer(norm(nn.BatchNorm3d, 2, affine=False)), (3, 2, 3, 5, 7)),
     (after_a_layer(lambda self, x: self.n(last(x)), n=norm(nn.BatchNorm2d, 9)), (3, 9, 5, 5)),
 ]
+LARGE_NORM = after_a_layer(lambda self, x: self.n(last(x) + 9), n=norm(nn.BatchNorm2d, 1037)), (3, 1037, 19, 19)
 ACTIVATIONS = [
     (after_a_layer(lambda _, x: F.relu(x) * 2), (3, 7)),
     (after_a_layer(lambda _, x: x.relu_() * 2), (17,)),
@@ -89,6 +90,8 @@ EXAMPLES = {
     "convolution_weight_gradient": CONVOLUTIONS,
     "batch_norm_from_statistics": BATCH_NORMS,
     "batch_norm_from_output": BATCH_NORMS,
+    "compiled_batch_norm": [*BATCH_NORMS, LARGE_NORM],
+    "compiled_batch_norm_backward": [*BATCH_NORMS, LARGE_NORM, (layer(norm(nn.BatchNorm2d, 5).eval()), (3, 5, 7, 9))],
     "layer_norm_from_output": [
         (layer(norm(nn.LayerNorm, 19)), (3, 5, 19)),
         (layer(norm(nn.LayerNorm, (3, 7), bias=False)), (5, 3, 7)),
@@ -143,6 +146,7 @@ def check(got, want, exact):
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_variants_compute_what_eager_computes(provider, dtype, device):
     family, names = PROVIDERS[provider].family, set()
+    offered = family != "compiled" or (dtype, device) == (torch.float32, "cpu")
     for model, shape in EXAMPLES[provider]:
         case, inputs = captured(model.to(device, dtype), torch.randn(shape, device=device).to(dtype))
         graph, values, compared = case.shaped({}), {}, set()
@@ -164,6 +168,6 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
                         else:
                             assert call is first
                             values[value] = tensor
-        assert compared & {family, "from-input"}, f"{provider} offered nothing for {model}"
+        assert bool(compared & {family, "from-input"}) == offered, f"{provider} on {model}"
         names |= compared
     assert names >= NAMES.get(provider, set())

@@ -67,9 +67,6 @@ def _is_flexible(node: Node) -> bool:
         written = [ref for ref in call.refs if ref.value in call.outputs]
         same = all(old is None or old.layout == new.layout for old, new in call.updates)
         return is_pointwise(call.function) and same and bool(makes) and all(r == r.value.whole for r in written)
-    if "group_norm" in name:  # its operands must agree, and only the CPU has a kernel
-        images = [ref for ref in call.refs if len(ref.layout.size) > 2]
-        return bool(reads) and all(r in reads and r.covers and r.layout.device.type == "cpu" for r in images)
     known = name in _ANY_STRIDES or call.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
     return bool(reads or makes) and (known or is_pointwise(call.function))
 
@@ -131,7 +128,11 @@ def _relaid(call: Call, reads: set[Ref], values: set[Value], twin_of: Callable[[
         kwargs["memory_format"] = torch.preserve_format
     updates = tuple((value(old), value(new) or new) for old, new in call.updates)
     returns, overwrites = tuple(map(value, call.returns)), value(call.overwrites)
-    return replace(call.with_refs(ref), kwargs=kwargs, returns=returns, updates=updates, overwrites=overwrites)
+    # On the CPU, the channels-last kernels of batch norm sum in single precision. So do group norm's, which stays out.
+    coarse = call.function in (aten.native_batch_norm.default, aten.native_batch_norm_backward.default)
+    return replace(
+        call.with_refs(ref), coarse=coarse, kwargs=kwargs, returns=returns, updates=updates, overwrites=overwrites
+    )
 
 
 def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Value], float]) -> tuple[list[str], float]:

@@ -12,6 +12,7 @@ SWITCHES = (
     "intermediate",
     "saved-statistics",
     "shape-only",
+    "compiled",
     "layout",
     "loss-head",
     "recompute",

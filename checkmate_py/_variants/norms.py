@@ -4,6 +4,7 @@ The latter divides by the scale. Such calls name it in `undoes`, and run only wh
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,11 +39,15 @@ def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tenso
     return torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
 
 
-def _forward_of(statistic: Ref | None, at: int, context: Context) -> Call | None:
+def forward_of(statistic: Ref | None, at: int, context: Context) -> Call | None:
     """The norm that saved `statistic`, if its scale and shift, at `at`, are weights that can be checked up front."""
     maker = statistic and context.maker.get(statistic.value)
     call = maker.calls[0] if maker else None
-    if call is None or not (call.function in BATCH_NORMS or call.function is aten.native_layer_norm.default):
+    if (
+        call is None
+        or call.updates
+        or not (call.function in BATCH_NORMS or call.function is aten.native_layer_norm.default)
+    ):
         return None
     return call if all(ref is None or ref.value.source is not None for ref in call.args[at : at + 2]) else None
 
@@ -51,12 +56,14 @@ def _forward_of(statistic: Ref | None, at: int, context: Context) -> Call | None
 def batch_norm_from_output(node: Node, context: Context) -> Iterator[Call]:
     call = node.calls[0]
     native = call.function is aten.native_batch_norm_backward.default
-    forward = _forward_of(call.args[5], 1, context)
+    forward = forward_of(call.args[5], 1, context)
     if forward and forward.args[5]:
         grad, (weight, bias) = call.args[0 if native else 1], forward.args[1:3]
         wanted = [value is not None for value in call.returns]
-        args = (grad, forward.returns[0].whole, weight, bias, call.args[6], wanted)  # type: ignore[union-attr]
-        yield Call("from-output", batch_norm_backward, args, returns=call.returns, exact=False, undoes=(weight, bias))
+        args = (grad, forward.outputs[0].whole, weight, bias, call.args[6], wanted)
+        yield replace(
+            call, name="from-output", function=batch_norm_backward, args=args, exact=False, undoes=(weight, bias)
+        )
 
 
 def batch_norm_backward(
@@ -72,10 +79,12 @@ def batch_norm_backward(
 @variants("output-activated", aten.native_layer_norm_backward.default)
 def layer_norm_from_output(node: Node, context: Context) -> Iterator[Call]:
     call = node.calls[0]
-    if forward := _forward_of(call.args[3], 2, context):
+    if forward := forward_of(call.args[3], 2, context):
         grad, _, shape, _, inverse_std, weight, bias, wanted = call.args
-        args = (grad, forward.returns[0].whole, shape, inverse_std, weight, bias, wanted)  # type: ignore[union-attr]
-        yield Call("from-output", layer_norm_backward, args, returns=call.returns, exact=False, undoes=(weight, bias))
+        args = (grad, forward.outputs[0].whole, shape, inverse_std, weight, bias, wanted)
+        yield replace(
+            call, name="from-output", function=layer_norm_backward, args=args, exact=False, undoes=(weight, bias)
+        )
 
 
 def layer_norm_backward(

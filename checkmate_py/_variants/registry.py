@@ -93,6 +93,10 @@ def with_variants(plain: Graph, exact: bool) -> Graph:
                     anchor.update({value: after for value in offer.calls[0].outputs if value not in anchor})
                 elif offer.exact or not exact:
                     node.calls.append(replace(offer, family=offer.family or family))
+    for node in graph.nodes:
+        fine = [call for call in node.calls if not call.coarse]
+        if len(fine) < len(node.calls) and any(set(call.outputs) == set(node.calls[0].outputs) for call in fine):
+            node.calls = sorted(fine, key=lambda call: len(call.outputs) < len(node.calls[0].outputs))
     keep_decisions(graph, context.readers)
     graph.nodes = [part for node in graph.nodes for part in (node, *following[node])]
     return graph
