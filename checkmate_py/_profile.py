@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
 _HOPELESS = 2.0  # a call this many times slower than the best is not timed again
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
+_CACHE_BYTES = 2**25
 _NOISE_BLOCK = 65_521
 
 
@@ -115,7 +116,11 @@ class Profiler:
                 if not is_out_of_memory(error):
                     raise
                 log.warning("The variant %s of %s does not fit in memory, and is left out.", call.name, call.function)
-        times = self._times(steps) if self._timed else dict.fromkeys(steps, 0.0)
+        times = (
+            self._times(steps, sum(v.nbytes for v in (*calls[0].reads, *calls[0].outputs)))
+            if self._timed
+            else dict.fromkeys(steps, 0.0)
+        )
         return [
             Measurement(memory[at][0], times[at], memory[at][1]) if at in steps else None for at in range(len(calls))
         ]
@@ -133,7 +138,7 @@ class Profiler:
             step()  # the first call searches for an algorithm and sets up the libraries' handles
         return self._backend.peak_bytes(run), surprises
 
-    def _times(self, steps: dict[int, Any]) -> dict[int, float]:
+    def _times(self, steps: dict[int, Any], touched_bytes: int) -> dict[int, float]:
         """The least of several runs, interleaved so that a slow spell hits all of an op's variants alike."""
         times: dict[int, list[float]] = {at: [] for at in steps}
         for repeat in range(_MOST_REPEATS):
@@ -141,8 +146,15 @@ class Profiler:
             for at, seen in times.items():
                 settled = repeat >= _LEAST_REPEATS and sum(seen) > _ENOUGH_S
                 if not settled and not (seen and min(seen) > max(_HOPELESS * best, _ENOUGH_S)):
+                    if touched_bytes >= _CACHE_BYTES // 4:
+                        self._evictor.sum()
                     seen.append(self._backend.time_s(steps[at]))
         return {at: min(seen) for at, seen in times.items()}
+
+    @cached_property
+    def _evictor(self) -> torch.Tensor:
+        """Reading it empties the caches. In a real step, an op this large does not find its tensors there."""
+        return torch.zeros(_CACHE_BYTES // 4, dtype=torch.float32, device=self._backend.device)
 
     def _make_up(self, value: Value, integer: int) -> torch.Tensor:
         """Floats lie inside (0, 1), where probabilities, logarithms and roots are all defined."""
