@@ -21,7 +21,8 @@ from workloads import BLOCKS, WORKLOADS
 
 import checkmate_py as cm
 from checkmate_py._budget import format_bytes, format_seconds
-from checkmate_py._compare import Reference, Trainee, describe_drift, median_times_s
+from checkmate_py._compare import Reference, describe_drift
+from checkmate_py._trainee import Trainee, median_times_s
 
 
 def reuse_freed_memory() -> None:
@@ -52,7 +53,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
     for contender in options.contenders or [f"planned:{usual_share}", "blocks"]:
         trainee = trainees[contender] = replace(eager, model=prepare(copy.deepcopy(model), contender, peaks["eager"]))
         start = time.perf_counter()
-        verdict = describe_drift(*reference.drift(trainee))
+        verdict = describe_drift(*reference.drift(trainee.outcome()))
         notes[contender] = f"first step {time.perf_counter() - start:3.0f} s, {verdict}"
     peaks |= {contender: trainee.peak_bytes() for contender, trainee in trainees.items()}
     times = median_times_s({c: trainee.step for c, trainee in trainees.items()}, options.rounds, eager.device)

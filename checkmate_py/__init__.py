@@ -18,10 +18,11 @@ if _TYPE_CHECKING:
     from ._simulator import simulate
     from ._solution import Solution
     from ._solvers import solve
+    from ._verify import verify
 
 __all__ = [
     "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "extract", "generated_code", "load",
-    "load_problem", "optimize", "plan", "restore", "schedules", "simulate", "solve",
+    "load_problem", "optimize", "plan", "restore", "schedules", "simulate", "solve", "verify",
 ]  # fmt: skip
 
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "simulate": "_simulator",
     "Solution": "_solution",
     "solve": "_solvers",
+    "verify": "_verify",
 }
 
 

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from ._budget import Budget
-from ._capture import Capture, Trace
+from ._capture import Capture, Trace, check_traceable
 from ._case import Case
 from ._errors import CheckmateError, brief
-from ._planned import PlannedForward, traced_forward
+from ._planned import PlannedForward, planned_forwards, traced_forward
 from ._planner import Planner, make_schedule
 from ._problem import Problem
 from ._schedule import Schedule, check_schedule
@@ -34,7 +34,7 @@ def optimize(
 
     Planning happens at the first call with gradients enabled. The options are those of `plan`.
     """
-    _check_model(model)
+    _checked(model)
     if (budget is None) == (schedule is None):
         raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
     options = Options.read(1 if budget is None else budget, exact, reserve, drop_logits, solver_options)
@@ -97,14 +97,14 @@ def extract(
 
 def schedules(model: nn.Module) -> list[Schedule]:
     """The schedules that `model` and its optimized submodules have, oldest first."""
-    return [schedule for forward in _planned_forwards(model) for schedule in forward.planner.schedules]
+    return [schedule for forward in planned_forwards(_checked(model)) for schedule in forward.planner.schedules]
 
 
 def generated_code(model: nn.Module) -> str:
     """The code that `model` runs for each graph and shape that it has met, for reading."""
     programs = (
         program
-        for forward in _planned_forwards(model)
+        for forward in planned_forwards(_checked(model))
         for ready in forward.programs.values()
         for program in ready.programs
     )
@@ -113,7 +113,7 @@ def generated_code(model: nn.Module) -> str:
 
 def restore(model: M) -> M:
     """Undo `optimize`, on `model` and its submodules."""
-    for forward in _planned_forwards(model):
+    for forward in planned_forwards(_checked(model)):
         if vars(forward.module)["forward"] is not forward:
             raise CheckmateError(
                 f"{type(forward.module).__name__}.forward has been wrapped since optimize. Remove that wrapper first."
@@ -125,35 +125,27 @@ def restore(model: M) -> M:
     return model
 
 
-def _planned_forwards(model: nn.Module) -> list[PlannedForward]:
-    _check_model(model)
-    found = []
-    for module in model.modules():
-        forward = vars(module).get("forward")
-        while forward is not None and not isinstance(forward, PlannedForward):
-            forward = getattr(forward, "__wrapped__", None)
-        if forward is not None:
-            found.append(forward)
-    return found
-
-
-def _check_model(model: object) -> None:
+def _checked(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise CheckmateError(f"Expected a torch.nn.Module, found {brief(model)}. Wrap a function in a module.")
+    return model
 
 
 class _Captured(Exception):
     """Ends the call once its trace is there, before anything has run."""
 
 
-def capture_case(
-    model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None, exact: bool, drop_logits: bool = False
-) -> Case:
-    _check_model(model)
+def read_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    _checked(model)
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise CheckmateError("`args` must be a tuple of the model's arguments, and `kwargs` a dict.")
-    call = tuple(args), dict(kwargs or {})
+    return tuple(args), dict(kwargs or {})
+
+
+def capture_case(model: nn.Module, args: Any, kwargs: Any, exact: bool, drop_logits: bool = False) -> Case:
+    call = read_call(model, args, kwargs)
+    check_traceable(model)
     name, cases = type(model).__name__, []
 
     def stop(trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> Sequence[Any]:

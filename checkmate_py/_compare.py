@@ -1,120 +1,58 @@
-"""Measures a model's training step, and compares what it computes with eager."""
+"""Tells a difference from eager that rounding explains from one that it does not."""
 
-import contextlib
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import _torch_private as private
-from ._device import backend
-from ._errors import CheckmateError
+from ._trainee import Trainee
 
-_NOISE_RUNS = 2
+_NOISE_RUNS = 3
 _NOISE_FACTOR = 5
+_LEAST_TOLERANCE_ULPS = 1000  # but never above the next
 _LEAST_TOLERANCE = 1e-4
 
 
-@dataclass(frozen=True)
-class Trainee:
-    """A model with its inputs."""
-
-    model: nn.Module
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    @property
-    def device(self) -> torch.device:
-        tensors = [*self.model.parameters(), *private.tree_leaves((self.args, dict(self.kwargs)))]
-        return next((t.device for t in tensors if isinstance(t, Tensor)), torch.device("cpu"))
-
-    def forward_and_backward(self) -> list[Tensor]:
-        """Backward starts from the scalar outputs or, if there are none, from fixed gradients for all outputs."""
-        leaves = private.tree_leaves(self.model(*self.args, **self.kwargs))
-        outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        trained = [output for output in outputs if output.requires_grad]
-        if not trained:
-            raise CheckmateError("No output of the model needs a gradient, so there is no training step to run.")
-        roots = [output for output in trained if output.numel() == 1] or trained
-        generator = torch.Generator(roots[0].device).manual_seed(0)
-        torch.autograd.backward(roots, [torch.empty_like(root).normal_(generator=generator) for root in roots])
-        return outputs
-
-    def step(self) -> None:
-        self.forward_and_backward()
-        self.model.zero_grad(set_to_none=True)
-
-    def peak_bytes(self) -> int:
-        return backend(self.device).peak_bytes(self.step)
-
-    def outcome(self) -> dict[str, Tensor]:
-        """All that one seeded step produces. The buffers and the generator are put back afterwards."""
-        with _kept(list(self.model.buffers())), backend(self.device).generator_kept():
-            torch.manual_seed(1)
-            found = {f"output {at}": output for at, output in enumerate(self.forward_and_backward())}
-            found["the generator"] = torch.rand(4, device=self.device)
-            found |= {f"gradient of {n}": p.grad for n, p in self.model.named_parameters() if p.grad is not None}
-            found |= {f"buffer {name}": buffer for name, buffer in self.model.named_buffers()}
-            found = {name: tensor.detach().to("cpu", copy=True) for name, tensor in found.items()}
-        self.model.zero_grad(set_to_none=True)
-        return found
-
-
-@contextlib.contextmanager
-def _kept(tensors: list[Tensor]) -> Iterator[None]:
-    copies = [tensor.detach().clone() for tensor in tensors]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for tensor, copy in zip(tensors, copies, strict=True):
-                tensor.copy_(copy)
-
-
-def median_times_s(steps: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:
-    """Interleaved, and each relative to the first in its own round, so that a slow spell favours none."""
-    times = [[backend(device).time_s(step) for step in steps.values()] for _ in range(rounds)]
-    base = statistics.median(row[0] for row in times)
-    return {name: base * statistics.median(row[at] / row[0] for row in times) for at, name in enumerate(steps)}
-
-
 class Reference:
-    """Eager's outcome, and how far rounding alone moves each part of it."""
+    """Eager's outcome, and how far moving the weights by an ulp moves each part of it.
 
-    def __init__(self, eager: Trainee) -> None:
+    The ulp is that of the coarsest of the weights' dtype and `dtypes`, the ones that the step computes in.
+    """
+
+    def __init__(self, eager: Trainee, dtypes: Collection[torch.dtype] = ()) -> None:
         self.outcome = eager.outcome()
-        noise = dict.fromkeys(self.outcome, 0.0)
-        generator, weights = torch.Generator().manual_seed(0), list(eager.model.parameters())
+        noise, generator = dict.fromkeys(self.outcome, 0.0), torch.Generator().manual_seed(0)
+        weights = [weight.data for weight in eager.model.parameters() if weight.is_floating_point()]
+        every = (*dtypes, *(weight.dtype for weight in weights))
+        ulp = max((torch.finfo(dtype).eps for dtype in every if dtype.is_floating_point), default=0.0)
         for _ in range(_NOISE_RUNS):
-            with _kept(list(weights)):
-                with torch.no_grad():
-                    for weight in (w for w in weights if w.is_floating_point()):
-                        ulps = torch.randn(weight.shape, generator=generator) * torch.finfo(weight.dtype).eps
-                        weight.mul_(1 + ulps.to(weight))
+            with eager.undone():
+                for weight in weights:
+                    ulps = torch.randn(weight.shape, generator=generator, dtype=torch.float64, device="cpu")
+                    weight.mul_((1 + ulp * ulps).to(weight))
                 shaken = eager.outcome()
-            noise = {name: max(noise[name], _distance(shaken[name], self.outcome[name])) for name in noise}
+            moved = {name: _distance(shaken.get(name), self.outcome[name]) for name in noise}
+            noise = {name: max(noise[name], far if math.isfinite(far) else 0) for name, far in moved.items()}
+        least = min(_LEAST_TOLERANCE_ULPS * ulp, _LEAST_TOLERANCE) or _LEAST_TOLERANCE
         # A ReLU that rounding flips can reach any gradient, so none is held tighter than the middle one.
         gradients = [amount for name, amount in noise.items() if name.startswith("gradient")]
         usual = statistics.median(gradients or [0.0])
         self.tolerances = {
-            name: max(_NOISE_FACTOR * max(amount, usual if name.startswith("gradient") else 0), _LEAST_TOLERANCE)
+            name: max(_NOISE_FACTOR * max(amount, usual if name.startswith("gradient") else 0), least)
             for name, amount in noise.items()
         }
 
-    def drift(self, other: Trainee) -> tuple[float, str]:
+    def drift(self, outcome: dict[str, Tensor]) -> tuple[float, str]:
         """The largest difference over its tolerance, and where: 0 is bit for bit, and up to 1 is rounding."""
-        outcome = other.outcome()
         for name in sorted(outcome.keys() ^ self.outcome.keys()):
             return math.inf, name
         return max((_distance(outcome[n], want) / self.tolerances[n], n) for n, want in self.outcome.items())
 
 
-def _distance(got: Tensor, want: Tensor) -> float:
-    if got.shape != want.shape or not torch.equal(got.isnan(), want.isnan()):
+def _distance(got: Tensor | None, want: Tensor) -> float:
+    if got is None or (got.shape, got.dtype) != (want.shape, want.dtype) or not torch.equal(got.isnan(), want.isnan()):
         return math.inf
     wide = torch.complex128 if want.is_complex() else torch.float64
     got, want = got.to(wide), want.to(wide)

@@ -22,7 +22,9 @@ def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None)
     ops = []
     with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
         for node in graph.nodes:
-            calls = [call for call in node.calls if only is None or (node.name, call.name) in only]
+            calls = [
+                call for call in node.calls if (not call.spare if only is None else (node.name, call.name) in only)
+            ]
             variants = builder.variants(node, calls) if calls else ()
             if only is None and not variants and not node.optional:
                 raise CheckmateError(

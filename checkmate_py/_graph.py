@@ -133,6 +133,7 @@ class Call:
     generator_state: Value | None = None  # a random op replays from it
     args_again: tuple[Any, ...] | None = None  # for later runs, if only the first may have a side effect
     frugal: bool = False  # it is there to save memory, and is not expected to be the fastest
+    spare: bool = False  # of no use at these sizes, but there for a schedule that was made for others
     coarse: bool = False  # it rounds worse than eager, and goes if another call can take its place
     undoes: tuple[Ref | None, Ref | None] | None = None  # a scale and a shift: see `_runtime.can_undo`
 

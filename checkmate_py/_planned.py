@@ -11,12 +11,15 @@ import torch
 from torch import nn
 
 from . import _torch_private as private
-from ._capture import Capture, Trace, is_capturing
+from ._capture import Capture, Trace, check_traceable, is_capturing
 from ._case import Case
 from ._errors import CheckmateError
 from ._execute import Program, run_step
 from ._graph import Ref
 from ._planner import Planner
+from ._schedule import Schedule
+
+_MOST_SHAPES = 512  # whose programs are kept
 
 
 class _Ready(NamedTuple):
@@ -24,6 +27,7 @@ class _Ready(NamedTuple):
 
     programs: list[Program]
     returned: list[Any]
+    schedule: Schedule
 
 
 def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
@@ -43,6 +47,8 @@ class PlannedForward:
     def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
         self.module, self.planner, self.own_forward = module, planner, own_forward
         self.programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
+        self.latest: _Ready | None = None
+        self.is_bypassed = False
         self._capture: Capture | None = None
 
     @property
@@ -69,7 +75,7 @@ class PlannedForward:
         return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or (torch.compiler.is_compiling() and is_capturing()):
+        if not torch.is_grad_enabled() or self.is_bypassed or (torch.compiler.is_compiling() and is_capturing()):
             if self.own_forward is not None:
                 return self.own_forward(*args, **kwargs)
             return type(self.module).forward(self.module, *args, **kwargs)
@@ -78,6 +84,7 @@ class PlannedForward:
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _call_planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._capture is None:
+            check_traceable(self.module)
             self._capture = Capture(
                 traced_forward(self.__wrapped__, self.planner.options.drop_logits), type(self.module).__name__
             )
@@ -85,12 +92,11 @@ class PlannedForward:
 
     def _run(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
         key = trace, trace.sizes(arguments)
-        if key not in self.programs:
-            case = Case.of(type(self.module).__name__, trace, arguments, call, self.planner.options.exact)
-            schedule = self.planner.schedule_for(case)
-            every = (steps for steps in (schedule.steps, schedule.safe_steps) if steps)
-            self.programs[key] = _Ready([Program(case.shaped(schedule.rewrites), s) for s in every], case.returned)
-        (programs, returned), inputs = self.programs[key], [*arguments, *trace.constants]
+        ready = self.programs.pop(key, None) or self._prepare(call, trace, arguments)
+        self.programs[key] = self.latest = ready
+        if len(self.programs) > _MOST_SHAPES:
+            del self.programs[next(iter(self.programs))]
+        programs, returned, inputs = ready.programs, ready.returned, [*arguments, *trace.constants]
         _check_not_aliased(trace, arguments)
         program = next((program for program in programs if program.may_run(inputs)), None)
         if program is None:
@@ -100,6 +106,24 @@ class PlannedForward:
         with private.modes_put_back(modes):
             outputs = iter(run_step(program, inputs))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
+
+    def _prepare(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any]) -> _Ready:
+        case = Case.of(type(self.module).__name__, trace, arguments, call, self.planner.options.exact)
+        schedule = self.planner.schedule_for(case)
+        graph, every = case.shaped(schedule.rewrites), (schedule.steps, schedule.safe_steps)
+        return _Ready([Program(graph, steps) for steps in every if steps], case.returned, schedule)
+
+
+def planned_forwards(model: nn.Module) -> list[PlannedForward]:
+    """Those of the model and its submodules, also beneath a framework's wrappers."""
+    found = []
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while forward is not None and not isinstance(forward, PlannedForward):
+            forward = getattr(forward, "__wrapped__", None)
+        if forward is not None:
+            found.append(forward)
+    return found
 
 
 def _check_not_aliased(trace: Trace, arguments: Sequence[Any]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import replace
+from typing import Any
 
 from . import _cache
 from ._budget import Budget
@@ -10,6 +11,7 @@ from ._case import Case, one_at_a_time
 from ._device import backend
 from ._errors import BudgetTooSmall, CheckmateError, brief
 from ._profile import machine, signature
+from ._ranks import once_for_all
 from ._schedule import Schedule, schedule_from_data, schedule_to_data
 from ._search import Options, new_schedule
 
@@ -22,20 +24,19 @@ _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the f
 def make_schedule(case: Case, options: Options) -> Schedule:
     if options.budget.kind == "auto":
         options = replace(options, budget=Budget("bytes", _free_budget(case)))
-    with one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
-        calls = _cache.digest([signature(node.calls[0]) for node in case.graph.nodes])
-        key = _cache.digest(
-            case.graph.fingerprint,
-            calls,
-            case.weights_digest,
-            machine(case.graph.device),
-            repr(case.inputs),
-            repr(options),
-        )
-        schedule = None if options.settings.write_model else _cached(key)
-        if schedule is None or not case.holds(schedule, options.settings.margin):
-            schedule = new_schedule(case, options)
-            _cache.write("schedules", key, schedule_to_data(schedule))
+    calls = [signature(node.calls[0]) for node in case.graph.nodes]
+    identity = case.graph.fingerprint, calls, case.weights_digest, repr(case.inputs), repr(options)
+    key, margin = _cache.digest(machine(case.graph.device), *identity), options.settings.margin
+
+    def here() -> Any:
+        with one_at_a_time, _cache.lock(_cache.digest(case.graph.fingerprint)):
+            data = None if options.settings.write_model else _cache.read("schedules", key)
+            if _usable(data, case, margin) is None:
+                data = schedule_to_data(new_schedule(case, options))
+                _cache.write("schedules", key, data)
+        return data
+
+    schedule = _usable(once_for_all(key, here), case, margin) or schedule_from_data(here())
     log.info("%s", schedule)
     return schedule
 
@@ -47,11 +48,12 @@ def _free_budget(case: Case) -> int:
     return max(int(free) // grain * grain, 1)
 
 
-def _cached(key: str) -> Schedule | None:
+def _usable(data: Any, case: Case, margin: float) -> Schedule | None:
     try:
-        return schedule_from_data(_cache.read("schedules", key))
+        schedule = schedule_from_data(data)
     except CheckmateError:
         return None
+    return schedule if case.holds(schedule, margin) else None
 
 
 class Planner:

@@ -47,6 +47,7 @@ class Profiler:
     def __init__(self, device: torch.device, timed: bool = True) -> None:
         self._backend, self._timed = backend(device), timed
         self._context = machine(device)
+        self._kinds = ["profiles"] if timed else ["profiles", "workspaces"]
         self._known: dict[str, Measurement | None] = {}
         self._generator = torch.Generator().manual_seed(0)
         self.real_layouts: dict[Value, Layout] = {}
@@ -58,14 +59,15 @@ class Profiler:
         """None for a call that does not fit in the device's memory. Go through the nodes in order."""
         keys = [self.key(call) for call in calls]
         for key in keys:
-            if key not in self._known and (data := _cache.read("profiles", key)) is not None:
-                self._known[key] = Measurement(**data)
+            for kind in self._kinds:
+                if key not in self._known and (data := _cache.read(kind, key)) is not None:
+                    self._known[key] = Measurement(**data)
         missing = {key: call for key, call in zip(keys, calls, strict=True) if key not in self._known}
         if missing:
             self._known.update(zip(missing, self._beside_known(node, calls, list(missing.values())), strict=True))
             for key in missing:
-                if self._timed and (found := self._known[key]) is not None:
-                    _cache.write("profiles", key, asdict(found))
+                if (found := self._known[key]) is not None:
+                    _cache.write(self._kinds[-1], key, asdict(found))
         measurements = [self._known[key] for key in keys]
         for call, measurement in zip(calls, measurements, strict=True):
             for at, (size, dtype) in measurement.surprises.items() if measurement else ():
@@ -176,7 +178,7 @@ def _tensors(values: tuple[Value, ...]) -> list[Value]:
 
 
 def signature(call: Call) -> str:
-    """All that decides what a call costs, with its values numbered in order of appearance."""
+    """All that decides what a call costs, with its values numbered in order of appearance, on any GPU's number."""
     numbers: dict[Value, int] = {}
 
     def describe(leaf: Any) -> Any:
@@ -189,7 +191,7 @@ def signature(call: Call) -> str:
         return leaf
 
     parts = (call.function, call.args, dict(call.kwargs), call.returns, call.updates, call.overwrites)
-    return re.sub(r" at 0x\w+", "", repr(map_leaves(parts, describe)))
+    return re.sub(r" at 0x\w+|, index=\d+", "", repr(map_leaves(parts, describe)))
 
 
 def machine(device: torch.device) -> list[Any]:

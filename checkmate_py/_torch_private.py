@@ -42,6 +42,8 @@ def dynamo_settings() -> Any:
         allow_unspec_int_on_nn_module=True,
         recompile_limit=MOST_TRACES,
         suppress_errors=False,
+        optimize_ddp=False,  # it would cut the graph at each of DDP's buckets
+        skip_fsdp_guards=False,
     )
 
 
@@ -154,6 +156,17 @@ def graph_is_retained() -> bool:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# Modules and distributed jobs
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 # The profiler

@@ -100,7 +100,7 @@ def test_one_trace_and_one_text_serve_many_shapes():
     for rows in (512, 300, 200, 77):
         ours(table(rows)).backward()
     traces = {trace for trace, _ in ours.forward.programs}
-    texts = {programs[0].forward.__code__ for programs, _ in ours.forward.programs.values()}
+    texts = {programs[0].forward.__code__ for programs, *_ in ours.forward.programs.values()}
     assert (len(ours.forward.programs), len(traces), len(texts)) == (4, 2, 2)  # the first shape is traced on its own
 
 

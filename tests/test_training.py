@@ -294,3 +294,51 @@ def test_what_cannot_be_right_is_an_error_and_the_model_still_works(misuse, faul
         misuse(model, model(table()))
     train(model, [table()])
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_fifty_lengths_take_few_solves_and_stay_within_the_budget():
+    layers = [nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) for _ in range(2)]
+    lengths = [60, *random.Random(0).sample(range(1, 60), 49)]
+    batches = [torch.randn(3, length, 8) for length in lengths]
+    ours = assert_trains_as_eager(nn.Sequential(*layers), lambda m: train(m, batches), budget="70%")
+    assert len(cm.schedules(ours)) <= 3
+    assert all(cm.verify(ours, batch).peak_bytes <= cm.schedules(ours)[0].budget_bytes for batch in batches[::12])
+
+
+def test_a_workspace_that_grows_at_a_batch_of_one_is_repaired():
+    model = nn.Sequential(nn.Conv3d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv3d(16, 4, 3, padding=1))
+    ours = optimized(model, "100%")
+    verdicts = [cm.verify(ours, torch.randn(batch, 4, 16, 16, 16)) for batch in (2, 1)]
+    assert all(verdicts)
+    assert verdicts[0].budget_bytes == verdicts[1].budget_bytes
+
+
+@pytest.mark.parametrize("chance", [0.0, 0.5])
+def test_layer_drop_works_when_it_is_off_and_is_refused_when_it_is_on(chance):
+    def forward(self, x):
+        for layer in self.net:
+            x = x if torch.rand([]) < chance else layer(x)
+        return x
+
+    model = Lambda(forward, net=perceptron(3))
+    if chance:
+        with pytest.raises(cm.CheckmateError, match=r"test_training\.py"):
+            optimized(model)(table())
+    else:
+        assert_trains_as_eager(model, lambda m: train(m, [table(), table()]))
+
+
+def test_python_side_effects_hooks_and_changing_arguments():
+    def forward(self, batch, *, gain):
+        y = self.net(batch["x"]) * gain
+        self.aux = y.abs().mean()
+        return {"y": y, "none": None}
+
+    def script(model):
+        for gain in (1.0, 2.5, 2.5):
+            (loss_of(model({"x": table()}, gain=gain)["y"]) + model.aux).backward()
+            if gain > 1:
+                model.net[0].register_forward_hook(lambda _, __, output: output.flip(-1))
+        del model.aux
+
+    assert_trains_as_eager(Lambda(forward, net=perceptron(2)), script, budget="200%")

@@ -4,8 +4,8 @@
 backward, `trace` fills in sizes, and `lower`, with `effects`, makes the graph.
 """
 
-from .dynamo import Capture, is_capturing
+from .dynamo import Capture, check_traceable, is_capturing
 from .lower import lower
 from .trace import Trace
 
-__all__ = ["Capture", "Trace", "is_capturing", "lower"]
+__all__ = ["Capture", "Trace", "check_traceable", "is_capturing", "lower"]

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from .. import _torch_private as private
 from .._errors import CheckmateError
+from .layer_drop import NeverBelowZero
 from .trace import Trace
 from .tracer import TraceFailure, trace_step
 
@@ -31,13 +32,32 @@ def is_capturing() -> bool:
 private.silence_fake_errors(is_capturing)
 
 
+def check_traceable(model: nn.Module) -> None:
+    """Names the way out for two set-ups that would otherwise be refused deep inside PyTorch."""
+    kinds = [{kind.__name__ for kind in type(module).__mro__} for module in model.modules()]
+    if any(names & {"FSDPModule", "FullyShardedDataParallel"} for names in kinds[1:]):
+        raise CheckmateError(
+            f"{type(model).__name__} holds sharded modules, which gather their weights in the middle of forward. "
+            "Call optimize on each sharded block instead."
+        )
+    if any(names & {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel"} for names in kinds):
+        raise CheckmateError("A data-parallel wrapper cannot be planned. Call optimize on its `.module` instead.")
+
+
 class Capture:
     def __init__(self, forward: Callable[..., Any], model_name: str) -> None:
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
             return forward(*args, **kwargs), torch.compiler.is_compiling()
 
+        def call_with_layer_drop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+            with NeverBelowZero():
+                return forward(*args, **kwargs), torch.compiler.is_compiling()
+
         self._model_name = model_name
-        self._call = torch.compile(private.private_copy(call), backend=_backend, fullgraph=True)
+        self._call, self._slower_call = (
+            torch.compile(private.private_copy(function), backend=_backend, fullgraph=True)
+            for function in (call, call_with_layer_drop)
+        )
 
     def __call__(self, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `forward`, with `runner` in place of its tensor work."""
@@ -47,7 +67,7 @@ class Capture:
         with private.modes_set_aside() as modes, private.dynamo_settings():
             calls.append((runner, modes))
             try:
-                result, was_traced = self._call(args, kwargs)
+                result, was_traced = self._try(args, kwargs)
             except private.TRACING_ERRORS as error:
                 raise self._refusal(error) from error
             finally:
@@ -55,6 +75,16 @@ class Capture:
         if not was_traced:
             raise _switched_off()
         return result
+
+    def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        """Tracing under a function mode is slow, so only a model that branches on a tensor gets it."""
+        try:
+            return self._call(args, kwargs)
+        except private.TRACING_ERRORS as error:
+            if self._call is self._slower_call or "data-dependent branching" not in str(error).lower():
+                raise
+        self._call = self._slower_call
+        return self._call(args, kwargs)
 
     def _refusal(self, error: BaseException) -> CheckmateError:
         if private.is_trace_limit(error):

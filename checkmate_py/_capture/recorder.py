@@ -71,6 +71,8 @@ class Recorder(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.last_autograd_node = private.running_sequence_number()
+        if "c10d" in op.namespace:
+            raise Untraceable(f"{op} talks to other ranks, and cannot be measured or repeated on one alone")
         if op.namespace == "prim" or not (private.schema(op).is_mutable or _returns_tensors_or_nothing(op)):
             return self._ask(op, args, kwargs)
         lifted = op is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor)

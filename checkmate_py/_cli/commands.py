@@ -1,17 +1,16 @@
 """The commands that work on a model."""
 
 import argparse
-import copy
-from dataclasses import replace
+from collections.abc import Callable
 
 from .._api import extract, optimize, plan
-from .._budget import format_bytes, format_seconds
-from .._compare import Reference, describe_drift, median_times_s
-from .._device import is_out_of_memory
+from .._budget import format_seconds
 from .._errors import CheckmateError
 from .._files import check_writable
 from .._schedule import check_schedule_name, load
 from .._search import Options
+from .._trainee import median_times_s
+from .._verify import Verdict, as_eager, verify
 from .flags import solver_options
 from .models import build
 from .shapes import parse_input
@@ -57,31 +56,28 @@ def run(options: argparse.Namespace) -> int:
         raise CheckmateError(f"--steps must be at least 1, found {options.steps}.")
     schedule = load(options.schedule)
     typed = [parse_input(text) for text in options.input]
-    eager = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
-    planned = replace(
-        eager, model=optimize(copy.deepcopy(eager.model) if options.check else eager.model, schedule=schedule)
-    )
-    planned.step()
-    contenders = {"eager": eager, "planned": planned} if options.check else {"planned": planned}
-    try:
-        reference = Reference(eager) if options.check else None
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise CheckmateError("The eager step does not fit in memory. Run without --check.") from error
-        raise
-    drift = reference.drift(planned) if reference else None
-    peaks = {name: trainee.peak_bytes() for name, trainee in contenders.items()}
-    times = median_times_s({name: t.step for name, t in contenders.items()}, options.steps, planned.device)
+    trainee = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
+    optimize(trainee.model, schedule=schedule)
+    trainee.step()
+    if options.check:
+        verdict = verify(trainee.model, trainee.args, trainee.kwargs)
+        print(verdict)
+    else:
+        verdict = Verdict(trainee.peak_bytes(), schedule.budget_bytes)
+        print(verdict.memory)
 
-    print(f"budget   {format_bytes(schedule.budget_bytes)}, predicted peak {format_bytes(schedule.peak_bytes)}")
-    for name in contenders:
-        print(f"{name:9}peak {format_bytes(peaks[name])}, step {format_seconds(times[name])} (measured)")
-    if drift:
-        print(
-            f"share    memory x{peaks['planned'] / peaks['eager']:.2f}, time x{times['planned'] / times['eager']:.2f}"
-        )
-        print(f"results  {describe_drift(*drift)}")
-    over = peaks["planned"] > schedule.budget_bytes
-    if over:
-        print("The measured peak is OVER the budget.")
-    return CHECK_FAILED if over or (drift and drift[0] > 1) else 0
+    def eager_step() -> None:
+        with as_eager(trainee.model):
+            trainee.step()
+
+    steps: dict[str, Callable[[], object]] = {"planned": trainee.step}
+    if verdict.eager_peak_bytes is not None:
+        steps["eager"] = eager_step
+    times = median_times_s(steps, options.steps, trainee.device)
+    beside = (
+        f"; eager {format_seconds(times['eager'])}, so time x{times['planned'] / times['eager']:.2f}"
+        if "eager" in times
+        else ""
+    )
+    print(f"step     {format_seconds(times['planned'])} (measured){beside}")
+    return 0 if verdict else CHECK_FAILED

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from .. import _torch_private as private
-from .._compare import Trainee
 from .._errors import CheckmateError, brief
 from .._schedule import InputSpec
+from .._trainee import Trainee
 from .shapes import keyword_of, make_input
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"

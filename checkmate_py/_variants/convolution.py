@@ -74,10 +74,10 @@ def _algorithms(
     if not (x.numel and y.numel and weight.numel):
         return
     for coarser, count in pairwise((1, *_SLICE_COUNTS)):
-        if x.size[0] > coarser:
-            yield Call(f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True)
-        if x.size[0] < _SLICE_COUNTS[0] and min(x.size[2], y.size[2]) >= count:
-            yield Call(f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True)
+        few = x.size[0] <= coarser
+        yield Call(f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True, spare=few)
+        needless = x.size[0] >= _SLICE_COUNTS[0] or min(x.size[2], y.size[2]) < count
+        yield Call(f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless)
     if _is_product(weight, how, x, y):
         yield Call("matmul", functions.matmul, args, exact=False)
     elif _suits_im2col(x, weight, how):

@@ -1,0 +1,96 @@
+"""Holds a planned model against eager on the user's own inputs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._api import read_call
+from ._budget import format_bytes
+from ._compare import Reference, describe_drift
+from ._device import is_out_of_memory
+from ._errors import CheckmateError
+from ._planned import planned_forwards
+from ._trainee import Trainee
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` measured. It is true if it found no fault.
+
+    `drift` is the worst difference from eager over what rounding explains, in the tensor `worst`: 0 is bit for
+    bit, and above 1 is a fault. It and `eager_peak_bytes` are None if the eager step did not fit in memory.
+    `budget_bytes` is None if only submodules are planned, because their budgets do not bound the whole step.
+    """
+
+    peak_bytes: int
+    budget_bytes: int | None
+    eager_peak_bytes: int | None = None
+    drift: float | None = None
+    worst: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return (self.drift or 0) <= 1 and self.peak_bytes <= (self.budget_bytes or self.peak_bytes)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def memory(self) -> str:
+        peak = f"peak     {format_bytes(self.peak_bytes)} (measured)"
+        if self.budget_bytes is not None:
+            side = "within" if self.peak_bytes <= self.budget_bytes else "OVER"
+            peak += f", {side} the budget of {format_bytes(self.budget_bytes)}"
+        return peak
+
+    def __str__(self) -> str:
+        peak = self.memory
+        if self.drift is None or self.eager_peak_bytes is None:
+            return f"{peak}\nresults  not compared: the eager step does not fit in memory. Verify a smaller batch too."
+        share = self.peak_bytes / max(self.eager_peak_bytes, 1)
+        eager = f"eager    {format_bytes(self.eager_peak_bytes)} (measured), so memory x{share:.2f}"
+        return f"{peak}\n{eager}\nresults  {describe_drift(self.drift, self.worst)}"
+
+
+def verify(
+    model: nn.Module, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
+) -> Verdict:
+    """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generator with eager's.
+
+    The model, its gradients, the inputs and the generators are left as they were.
+    """
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    call, forwards = read_call(model, args, kwargs), planned_forwards(model)
+    if not forwards:
+        raise CheckmateError(f"{type(model).__name__} has no plan to verify. Call checkmate_py.optimize on it first.")
+    trainee = Trainee(model, *call)
+    ours, peak_bytes = trainee.outcome(), trainee.peak_bytes()
+    used = [forward.latest for forward in forwards if forward.latest]
+    budget_bytes = used[0].schedule.budget_bytes if used and forwards[0].module is model else None
+    values = (value for ready in used for node in ready.programs[0].graph.nodes for value in node.calls[0].outputs)
+    try:
+        with as_eager(model):
+            eager_peak_bytes = trainee.peak_bytes()
+            reference = Reference(trainee, {value.layout.dtype for value in values if value.layout})
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return Verdict(peak_bytes, budget_bytes)
+    return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, *reference.drift(ours))
+
+
+@contextlib.contextmanager
+def as_eager(model: nn.Module) -> Iterator[None]:
+    forwards = planned_forwards(model)
+    for forward in forwards:
+        forward.is_bypassed = True
+    try:
+        yield
+    finally:
+        for forward in forwards:
+            forward.is_bypassed = False
