@@ -13,16 +13,18 @@ from ._version import __version__ as __version__
 
 if _TYPE_CHECKING:
     from ._api import extract, generated_code, optimize, plan, restore, schedules
+    from ._frozen import freeze
     from ._problem import Problem, load_problem
     from ._schedule import Schedule, load
+    from ._sharing import share_buffers
     from ._simulator import simulate
     from ._solution import Solution
     from ._solvers import solve
     from ._verify import verify
 
 __all__ = [
-    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "extract", "generated_code", "load",
-    "load_problem", "optimize", "plan", "restore", "schedules", "simulate", "solve", "verify",
+    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "extract", "freeze", "generated_code", "load",
+    "load_problem", "optimize", "plan", "restore", "schedules", "share_buffers", "simulate", "solve", "verify",
 ]  # fmt: skip
 
 _HOMES = {
@@ -33,6 +35,8 @@ _HOMES = {
     "simulate": "_simulator",
     "Solution": "_solution",
     "solve": "_solvers",
+    "freeze": "_frozen",
+    "share_buffers": "_sharing",
     "verify": "_verify",
 }
 

@@ -1,6 +1,5 @@
 """The public functions that take a model."""
 
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -8,7 +7,7 @@ import torch
 from torch import nn
 
 from ._budget import Budget
-from ._capture import Capture, Trace, check_traceable
+from ._capture import Capture, check_traceable
 from ._case import Case
 from ._errors import CheckmateError, brief
 from ._planned import PlannedForward, planned_forwards, traced_forward
@@ -28,6 +27,7 @@ def optimize(
     exact: bool = False,
     reserve: int | str = 0,
     drop_logits: bool = False,
+    arena: bool = False,
     **solver_options: Any,
 ) -> M:
     """Make `model` train within `budget`, or by `schedule`. The module is changed in place and returned.
@@ -37,7 +37,7 @@ def optimize(
     _checked(model)
     if (budget is None) == (schedule is None):
         raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
-    options = Options.read(1 if budget is None else budget, exact, reserve, drop_logits, solver_options)
+    options = Options.read(1 if budget is None else budget, solver_options, exact, reserve, drop_logits, arena)
     if schedule is not None:
         options = _options_for(schedule, options)
     restore(model)
@@ -58,7 +58,8 @@ def _options_for(schedule: Schedule, asked: Options) -> Options:
             "The schedule was planned with another `exact`, `reserve` or `drop_logits`. Pass those to plan."
         )
     budget = Budget("bytes", schedule.budget_bytes)
-    return Options(budget, asked.settings, schedule.exact, schedule.reserve_bytes, schedule.drop_logits)
+    arena = asked.arena or schedule.arena
+    return Options(budget, asked.settings, schedule.exact, schedule.reserve_bytes, schedule.drop_logits, arena)
 
 
 def plan(
@@ -70,6 +71,7 @@ def plan(
     exact: bool = False,
     reserve: int | str = 0,
     drop_logits: bool = False,
+    arena: bool = False,
     **solver_options: Any,
 ) -> Schedule:
     """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
@@ -78,10 +80,11 @@ def plan(
     exact: use only variants whose results equal eager's bit for bit.
     reserve: bytes of the budget to leave free, for a loss that is computed outside the model.
     drop_logits: leave "logits" out of an output that has a "loss", so that they need never be whole.
+    arena: keep one block of memory between steps, inside the budget, for the values that can be placed in it.
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
-    options = Options.read(budget, exact, reserve, drop_logits, solver_options)
-    return make_schedule(capture_case(model, args, kwargs, exact, drop_logits), options)
+    options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena)
+    return make_schedule(capture_case(model, args, kwargs, options), options)
 
 
 def extract(
@@ -92,7 +95,7 @@ def extract(
     exact: bool = False,
 ) -> Problem:
     """Trace and profile a training step, as a problem that `solve` can work on without torch. Times are seconds."""
-    return capture_case(model, args, kwargs, exact).problem({})
+    return capture_case(model, args, kwargs, Options.read(1, {}, exact)).problem({})
 
 
 def schedules(model: nn.Module) -> list[Schedule]:
@@ -113,7 +116,7 @@ def generated_code(model: nn.Module) -> str:
 
 def restore(model: M) -> M:
     """Undo `optimize`, on `model` and its submodules."""
-    for forward in planned_forwards(_checked(model)):
+    for forward in (forward for forward in planned_forwards(_checked(model)) if not forward.is_frozen):
         if vars(forward.module)["forward"] is not forward:
             raise CheckmateError(
                 f"{type(forward.module).__name__}.forward has been wrapped since optimize. Remove that wrapper first."
@@ -131,10 +134,6 @@ def _checked(model: object) -> nn.Module:
     return model
 
 
-class _Captured(Exception):
-    """Ends the call once its trace is there, before anything has run."""
-
-
 def read_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
     _checked(model)
     args = (args,) if isinstance(args, torch.Tensor) else args
@@ -143,22 +142,10 @@ def read_call(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> 
     return tuple(args), dict(kwargs or {})
 
 
-def capture_case(model: nn.Module, args: Any, kwargs: Any, exact: bool, drop_logits: bool = False) -> Case:
-    call = read_call(model, args, kwargs)
+def capture_case(model: nn.Module, args: Any, kwargs: Any, options: Options) -> Case:
+    call, name = read_call(model, args, kwargs), type(model).__name__
     check_traceable(model)
-    name, cases = type(model).__name__, []
-
-    def stop(trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> Sequence[Any]:
-        cases.append(Case.of(name, trace, arguments, call, exact))
-        raise _Captured
-
     forward = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
-    state = random.getstate()
-    try:
-        with torch.enable_grad():
-            Capture(traced_forward(forward, drop_logits), name)(stop, *call)
-    except _Captured:
-        return cases[0]
-    finally:
-        random.setstate(state)
-    raise CheckmateError(f"{name} runs no tensor op on these inputs, so there is nothing to plan.")
+    with torch.enable_grad():
+        capture = Capture(traced_forward(forward, options.drop_logits), name)
+        return capture.peek(lambda *traced: Case.of(name, *traced, call, options.exact, options.arena), *call)

@@ -20,9 +20,9 @@ _SMALLEST_BARE_BYTES = 1024
 
 @dataclass(frozen=True)
 class Budget:
-    """A budget as it was asked for. `amount` is the bytes or the share."""
+    """A budget as it was asked for. `amount` is the bytes or the share. "low" is what `freeze` asks for."""
 
-    kind: Literal["bytes", "share", "min", "auto"]
+    kind: Literal["bytes", "share", "min", "low", "auto"]
     amount: float = 0
 
     def in_bytes(self, eager_peak_bytes: int) -> int | None:

@@ -41,3 +41,7 @@ def twin_of(op: Any, name: str, out: bool = False) -> Any:
         if given == wanted and len(arguments) - len(given) == out:
             return overload
     return None
+
+
+def out_name(op: Any) -> str:
+    return str(next(argument.name for argument in private.schema(op).arguments if argument.is_out))

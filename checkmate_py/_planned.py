@@ -14,10 +14,12 @@ from . import _torch_private as private
 from ._capture import Capture, Trace, check_traceable, is_capturing
 from ._case import Case
 from ._errors import CheckmateError
-from ._execute import Program, run_step
+from ._execute import Arena, Program, run_step
 from ._graph import Ref
 from ._planner import Planner
+from ._problem import Step
 from ._schedule import Schedule
+from ._sharing.arena import plan_arena
 
 _MOST_SHAPES = 512  # whose programs are kept
 
@@ -44,11 +46,14 @@ def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[.
 class PlannedForward:
     """`own_forward` is what the module had as an instance attribute before, if anything."""
 
+    is_frozen = False
+
     def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
         self.module, self.planner, self.own_forward = module, planner, own_forward
         self.programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
         self.latest: _Ready | None = None
         self.is_bypassed = False
+        self.arena = Arena()
         self._capture: Capture | None = None
 
     @property
@@ -83,19 +88,24 @@ class PlannedForward:
 
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _call_planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._captured()(partial(self._run, (args, kwargs)), args, kwargs)
+
+    def _captured(self) -> Capture:
         if self._capture is None:
             check_traceable(self.module)
-            self._capture = Capture(
-                traced_forward(self.__wrapped__, self.planner.options.drop_logits), type(self.module).__name__
-            )
-        return self._capture(partial(self._run, (args, kwargs)), args, kwargs)
+            forward = traced_forward(self.__wrapped__, self.planner.options.drop_logits)
+            self._capture = Capture(forward, type(self.module).__name__, self.is_frozen)
+        return self._capture
 
-    def _run(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
+    def _ready(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any]) -> _Ready:
         key = trace, trace.sizes(arguments)
-        ready = self.programs.pop(key, None) or self._prepare(call, trace, arguments)
-        self.programs[key] = self.latest = ready
+        ready = self.programs[key] = self.latest = self.programs.pop(key, None) or self._prepare(call, trace, arguments)
         if len(self.programs) > _MOST_SHAPES:
             del self.programs[next(iter(self.programs))]
+        return ready
+
+    def _run(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
+        ready = self._ready(call, trace, arguments)
         programs, returned, inputs = ready.programs, ready.returned, [*arguments, *trace.constants]
         _check_not_aliased(trace, arguments)
         program = next((program for program in programs if program.may_run(inputs)), None)
@@ -104,14 +114,28 @@ class PlannedForward:
                 "The schedule divides by a norm's scale that is now near zero, and has no safe steps. Plan again."
             )
         with private.modes_put_back(modes):
-            outputs = iter(run_step(program, inputs))
+            outputs = iter(run_step(program, inputs, self.arena))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
     def _prepare(self, call: tuple[Any, Any], trace: Trace, arguments: Sequence[Any]) -> _Ready:
-        case = Case.of(type(self.module).__name__, trace, arguments, call, self.planner.options.exact)
+        options = self.planner.options
+        case = Case.of(type(self.module).__name__, trace, arguments, call, options.exact, options.arena)
+        self.arena.clear()
         schedule = self.planner.schedule_for(case)
-        graph, every = case.shaped(schedule.rewrites), (schedule.steps, schedule.safe_steps)
-        return _Ready([Program(graph, steps) for steps in every if steps], case.returned, schedule)
+        return _Ready([_program(case, schedule, steps) for steps in schedule.step_lists], case.returned, schedule)
+
+
+def _program(case: Case, schedule: Schedule, steps: Sequence[Step]) -> Program:
+    graph = case.shaped(schedule.rewrites)
+    if not case.arena:
+        return Program(graph, steps)
+    calls = {(node.name, call.name): call for node in graph.nodes for call in node.calls}
+
+    def can_place(at: int, value: str) -> bool:
+        return any(new.name == value for _, new in calls[steps[at]].updates)
+
+    plan = plan_arena(case.problem_of(schedule), steps, schedule.solution.budget_bytes, can_place)
+    return Program(graph, steps, plan.nbytes, plan.offsets)
 
 
 def planned_forwards(model: nn.Module) -> list[PlannedForward]:

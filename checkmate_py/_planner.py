@@ -91,7 +91,7 @@ class Planner:
         try:
             return make_schedule(case, replace(self.options, budget=Budget("bytes", schedule.budget_bytes)))
         except BudgetTooSmall:
-            if self.loaded or self.options.budget.kind != "min":
+            if self.loaded or self.options.budget.kind not in ("min", "low"):
                 raise
         return make_schedule(case, self.options)  # the least memory is higher at this shape
 

@@ -18,9 +18,9 @@ def zeros(layout: Layout) -> torch.Tensor:
     return blank(layout).zero_()
 
 
-def copy(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def copy(tensor: torch.Tensor, layout: Layout, into: torch.Tensor | None = None) -> torch.Tensor:
     """A copy of a value's bytes, seen through another layout of the same size."""
-    new = blank(layout)
+    new = blank(layout) if into is None else into
     length = layout.nbytes // layout.dtype.itemsize
     new.as_strided((length,), (1,)).copy_(tensor.as_strided((length,), (1,)))
     return new

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,17 @@ class Schedule:
     rewrites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     safe_steps: tuple[Step, ...] = ()  # run instead, if `steps` would divide by a norm's scale that is near zero
     drop_logits: bool = False
+    arena: bool = False
+    eager_memory: tuple[tuple[float, int], ...] = ()  # the time and the bytes of each of eager's steps
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return self.solution.steps
+
+    @property
+    def step_lists(self) -> tuple[tuple[Step, ...], ...]:
+        """The steps and, if there are any, the safe steps."""
+        return (self.steps, self.safe_steps) if self.safe_steps else (self.steps,)
 
     @property
     def budget_bytes(self) -> int:
@@ -84,7 +92,15 @@ class Schedule:
         return f"<Schedule for {self.problem.name!r}: {len(self.steps)} steps, peak {format_bytes(self.peak_bytes)}>"
 
     def __str__(self) -> str:
-        return _summary(self)
+        title, rows = summary(self)
+        return "\n".join([title, *(f"  {label:10}{text}" for label, text in rows.items())])
+
+    def _repr_html_(self) -> str:
+        title, rows = summary(self)
+        cells = (
+            f'<tr><th>{label}</th><td style="text-align:left">{escape(text)}</td></tr>' for label, text in rows.items()
+        )
+        return f"<table><caption>{escape(title)}</caption>{''.join(cells)}</table>"
 
 
 def load(path: PathLike) -> Schedule:
@@ -117,6 +133,8 @@ def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
         "eager_peak": schedule.eager_peak_bytes,
         "eager_time": schedule.eager_time_s,
         "drop_logits": schedule.drop_logits,
+        "arena": schedule.arena,
+        "eager_memory": [{"time": time_s, "bytes": nbytes} for time_s, nbytes in schedule.eager_memory],
         "rewrites": {name: list(sites) for name, sites in schedule.rewrites.items()},
         "safe_steps": [list(step) for step in schedule.safe_steps],
         **solution_to_data(schedule.solution),
@@ -128,6 +146,7 @@ def schedule_from_data(data: Any) -> Schedule:
     fields = Fields(data, "The schedule")
     fields.check_format(FORMAT, VERSION)
     inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
+    eager_steps = [Fields(item, "A step of 'eager_memory'") for item in fields.items("eager_memory", [])]
     rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
     schedule = Schedule(
         problem=problem_from_data(fields.get("problem")),
@@ -143,12 +162,14 @@ def schedule_from_data(data: Any) -> Schedule:
         rewrites={name: rewrites.names(name) for name in rewrites.data},
         safe_steps=steps_from_data(fields.items("safe_steps", [])),
         drop_logits=fields.flag("drop_logits"),
+        arena=fields.flag("arena"),
+        eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),
     )
     check_schedule(schedule)
     return schedule
 
 
-def _summary(schedule: Schedule) -> str:
+def summary(schedule: Schedule) -> tuple[str, dict[str, str]]:
     solution = schedule.solution
     share = schedule.peak_bytes / (schedule.eager_peak_bytes or 1)
     overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
@@ -166,7 +187,7 @@ def _summary(schedule: Schedule) -> str:
         "results": "bit for bit as eager's" if schedule.exact else "as eager's, to rounding",
     }
     title = f"Schedule for {schedule.problem.name} on {schedule.problem.device or schedule.device_type}"
-    return "\n".join([title, *(f"  {label:10}{text}" for label, text in rows.items())])
+    return title, rows
 
 
 def _changes(schedule: Schedule) -> str:
@@ -177,6 +198,8 @@ def _changes(schedule: Schedule) -> str:
     text = f"{schedule.recomputed} of {len(ran)} steps recompute, {in_place} run in place"
     if families:
         text += "; other variants: " + ", ".join(f"{count} {family}" for family, count in families.most_common())
+    if "fold" in schedule.rewrites:
+        text += "; norms are folded"
     if "layout" in schedule.rewrites:
         text += f"; {len(schedule.rewrites['layout'])} ops are channels-last"
     return text

@@ -3,16 +3,18 @@
 from dataclasses import dataclass, replace
 
 from ._budget import Budget, format_bytes, parse_budget, parse_size
-from ._case import Case
+from ._case import Case, one_at_a_time
 from ._errors import BudgetTooSmall, CheckmateError, brief
 from ._extract import build_problem
 from ._forms import fast_forms, lean_form
 from ._problem import Problem, Step
-from ._rewrites import Form
+from ._rewrites import FOLD, Form
 from ._schedule import Schedule
 from ._solution import Solution
 from ._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
 
+_ARENA_MARGIN = 0.05  # room for the holes in an arena
+_HURRIED_S = 0.01
 _UNDOING_SHARE = 0.2  # of the time limit
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
 
@@ -24,32 +26,62 @@ class Options:
     exact: bool = False
     reserve_bytes: int = 0
     drop_logits: bool = False
+    arena: bool = False
 
     @staticmethod
-    def read(budget: object, exact: bool, reserve: object, drop_logits: bool, solver_options: dict) -> "Options":
-        for name, flag in (("exact", exact), ("drop_logits", drop_logits)):
+    def read(
+        budget: object, solver_options: dict, exact: bool = False, reserve: object = 0, drop_logits: bool = False,
+        arena: bool = False,
+    ) -> "Options":  # fmt: skip
+        for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena)):
             if not isinstance(flag, bool):
                 raise CheckmateError(f"`{name}` must be True or False, found {brief(flag)}.")
-        settings = check_settings(solver_options)
-        return Options(parse_budget(budget), settings, exact, parse_size(reserve, "the reserve"), drop_logits)
+        settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
+        return Options(parse_budget(budget), settings, exact, parse_size(reserve, "the reserve"), drop_logits, arena)
 
 
 @dataclass(frozen=True)
-class _Found:
+class Eager:
+    """Eager's predicted cost. `memory` has the time and the bytes of each step."""
+
+    peak_bytes: int
+    time_s: float
+    forward_s: float
+    memory: tuple[tuple[float, int], ...]
+
+    @staticmethod
+    def of(case: Case) -> "Eager":
+        with one_at_a_time:
+            problem = build_problem(case.graph, case.name)
+        replay = eager_cost(problem)
+        forward_s = sum(op.variants[0].time for op in problem.ops if op.kind == "forward")
+        return Eager(
+            replay.peak_bytes, replay.time, forward_s, tuple(zip(replay.times, replay.memory_bytes, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Found:
     form: Form
     problem: Problem
     solution: Solution
     safe_steps: tuple[Step, ...] = ()
 
+    def as_schedule(self, case: Case, eager: Eager, options: Options) -> Schedule:
+        return Schedule(
+            self.problem, self.solution, case.graph.fingerprint, case.weights_digest, case.graph.device.type,
+            case.inputs, options.exact, options.reserve_bytes, eager.peak_bytes, eager.time_s,
+            {name: tuple(sites) for name, sites in self.form.items()}, self.safe_steps, options.drop_logits,
+            options.arena, eager.memory,
+        )  # fmt: skip
+
 
 def new_schedule(case: Case, options: Options) -> Schedule:
-    # Rewrites change the rounding, and the baselines are left as they were published.
-    rewrites = not case.exact and options.settings.solver == "auto"
-    lean = lean_form(case.graph, options.settings.without) if rewrites else {}
-    forms = fast_forms(case.graph, options.settings.without) if rewrites and options.budget.kind != "min" else []
+    forms, lean = _forms(case, options)
     case.problem((forms or [lean])[0])  # first, so that eager's calls are timed beside their variants
-    eager = eager_cost(build_problem(case.graph, case.name))
-    total, reserve = options.budget.in_bytes(eager.peak_bytes), options.reserve_bytes
+    eager, reserve = Eager.of(case), options.reserve_bytes
+    low = options.budget.kind == "low"
+    total = _low_bytes(case.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
     try:
         found = _search(case, forms, lean, budget, options.settings)
@@ -59,14 +91,34 @@ def new_schedule(case: Case, options: Options) -> Schedule:
         smallest = error.smallest + reserve
         note = f"With the reserve of {format_bytes(reserve)}, the budget must be {smallest} bytes. Without it:"
         raise BudgetTooSmall(f"{note} {error}", smallest, error.status) from None
-    return Schedule(
-        found.problem, found.solution, case.graph.fingerprint, case.weights_digest, case.graph.device.type,
-        case.inputs, options.exact, reserve, eager.peak_bytes, eager.time,
-        {name: tuple(sites) for name, sites in found.form.items()}, found.safe_steps, options.drop_logits,
-    )  # fmt: skip
+    return found.as_schedule(case, eager, options)
 
 
-def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings: Settings) -> _Found:
+def _forms(case: Case, options: Options) -> tuple[list[Form], Form]:
+    """The fast forms and the lean one. Rewrites change the rounding, and the baselines stay as they were published."""
+    without = options.settings.without
+    if case.exact or options.settings.solver != "auto":
+        return [], {}
+    folded = None if FOLD in without else case.folded
+    graph, base = folded or case.graph, {FOLD: ["all"]} if folded else {}
+    fast = [] if options.budget.kind == "min" else fast_forms(graph, without)
+    return [{**base, **form} for form in fast], {**base, **lean_form(graph, without)}
+
+
+def _low_bytes(problem: Problem, settings: Settings) -> int:
+    """Halfway between the least memory with eager's convolutions and the least with any: the last bytes cost most."""
+    hurried = replace(settings, time_limit=_HURRIED_S, work=None)
+    both = hurried, replace(hurried, without=(*settings.without, "convolution"))
+    return -(-sum(solve_with(problem, Budget("min"), each).budget_bytes for each in both) // 2)
+
+
+def safe_problem(case: Case, form: Form) -> Problem:
+    """Without the variants that divide by a norm's scale."""
+    undoing = {(node.name, call.name) for node in case.shaped(form).nodes for call in node.calls if call.undoes}
+    return keep_variants(case.problem(form), lambda op: [v for v in op.variants if (op.name, v.name) not in undoing])
+
+
+def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings: Settings) -> Found:
     """The best of `forms` or, if none of them fits, `lean`."""
     forms = [form for form in forms if could_fit(case.problem(form), int(budget.amount))]
     if forms and eager_cost(case.problem(forms[0])).peak_bytes <= budget.amount:
@@ -82,21 +134,19 @@ def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings:
     return min(found, key=lambda one: one.solution.time) if found else _solve(case, lean, budget, settings)
 
 
-def _solve(case: Case, form: Form, budget: Budget, settings: Settings) -> _Found:
+def _solve(case: Case, form: Form, budget: Budget, settings: Settings) -> Found:
     """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero."""
-    whole = case.problem(form)
-    undoing = {(node.name, call.name) for node in case.shaped(form).nodes for call in node.calls if call.undoes}
-    problem = keep_variants(whole, lambda op: [v for v in op.variants if (op.name, v.name) not in undoing])
-    if not undoing or settings.solver != "auto" or "output-activated" in settings.without:
-        return _Found(form, problem, solve_with(problem, budget, settings))
+    whole, problem = case.problem(form), safe_problem(case, form)
+    if whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
+        return Found(form, problem, solve_with(problem, budget, settings))
     first, second = (
         replace(settings, time_limit=settings.time_limit * s) for s in (1 - _UNDOING_SHARE, _UNDOING_SHARE)
     )
     safe = solve_with(problem, budget, first)
     if len(safe.steps) > len(dict(safe.steps)):
         better = solve_with(whole, Budget("bytes", safe.budget_bytes), second, start=safe.steps)
-        if undoing.isdisjoint(better.steps):
-            return _Found(form, whole, better)
+        if {(op.name, v.name) for op in problem.ops for v in op.variants}.issuperset(better.steps):
+            return Found(form, whole, better)
         if better.time < safe.time * (1 - _UNDOING_GAIN):
-            return _Found(form, whole, better, safe.steps)
-    return _Found(form, problem, safe)
+            return Found(form, whole, better, safe.steps)
+    return Found(form, problem, safe)

@@ -12,7 +12,7 @@ from ._problem import Problem, Variant
 
 
 @dataclass
-class _Buffer:
+class Buffer:
     value: str
     first_step: int
     last_step: int
@@ -20,12 +20,13 @@ class _Buffer:
 
 @dataclass(frozen=True)
 class Replay:
-    """What a schedule costs. `time` is in the problem's unit; `memory_bytes` has one entry a step."""
+    """What a schedule costs. `time` is in the problem's unit; `memory_bytes` and `times` have one entry a step."""
 
     peak_bytes: int
     time: float
     memory_bytes: tuple[int, ...] = field(repr=False)
     held_at_peak: tuple[str, ...] = field(repr=False)
+    times: tuple[float, ...] = field(repr=False)
 
     @property
     def peak_step(self) -> int:
@@ -48,7 +49,13 @@ def simulate(problem: Problem, steps: Iterable[Sequence[str]]) -> Replay:
     peak = max(memory, default=0)
     at = memory.index(peak) if memory else 0
     at_peak = tuple(buffer.value for buffer in buffers if buffer.first_step <= at <= buffer.last_step)
-    return Replay(peak, sum(variant.time for variant in variants), tuple(memory), at_peak)
+    times = tuple(variant.time for variant in variants)
+    return Replay(peak, sum(times), tuple(memory), at_peak, times)
+
+
+def buffers_of(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Buffer]:
+    """One for each time that a value is made, in order."""
+    return _buffers(problem, _look_up(problem, steps))
 
 
 def _look_up(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Variant]:
@@ -67,9 +74,9 @@ def _look_up(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Variant]:
     return variants
 
 
-def _buffers(problem: Problem, variants: list[Variant]) -> list[_Buffer]:
-    buffers: list[_Buffer] = []
-    current: dict[str, _Buffer] = {}
+def _buffers(problem: Problem, variants: list[Variant]) -> list[Buffer]:
+    buffers: list[Buffer] = []
+    current: dict[str, Buffer] = {}
     for at, variant in enumerate(variants):
         for value in variant.inputs:
             if value not in current:
@@ -78,7 +85,7 @@ def _buffers(problem: Problem, variants: list[Variant]) -> list[_Buffer]:
         if variant.overwrites:
             del current[variant.overwrites]
         for value in variant.outputs:
-            current[value] = _Buffer(value, at, at)
+            current[value] = Buffer(value, at, at)
             buffers.append(current[value])
     for value in problem.results:
         if value not in current:

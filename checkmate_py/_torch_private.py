@@ -82,6 +82,11 @@ def fake_mode() -> Any:
     return torch._guards.TracingContext.get().fake_mode
 
 
+def is_models_own(node: torch.fx.Node) -> bool:
+    """Whether this input of Dynamo's graph is reached through the traced function's `forward`, as weights are."""
+    return node.op == "placeholder" and str(node.target).lower().startswith("l_forward_")
+
+
 def inlined(target: Any) -> bool:
     """Wrappers whose first argument is a graph that can simply be run."""
     return isinstance(target, HigherOrderOperator) and target.name() in ("tag_activation_checkpoint", "wrap")

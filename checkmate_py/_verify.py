@@ -69,7 +69,10 @@ def verify(
     if not forwards:
         raise CheckmateError(f"{type(model).__name__} has no plan to verify. Call checkmate_py.optimize on it first.")
     trainee = Trainee(model, *call)
-    ours, peak_bytes = trainee.outcome(), trainee.peak_bytes()
+    ours = trainee.outcome()
+    for forward in forwards:
+        forward.arena.clear()  # so that it is counted
+    peak_bytes = trainee.peak_bytes()
     used = [forward.latest for forward in forwards if forward.latest]
     budget_bytes = used[0].schedule.budget_bytes if used and forwards[0].module is model else None
     values = (value for ready in used for node in ready.programs[0].graph.nodes for value in node.calls[0].outputs)

@@ -3,7 +3,6 @@
 import copy
 from itertools import accumulate
 
-import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
@@ -65,19 +64,13 @@ def optimized(model, budget="min", **options):
     return cm.optimize(copy.deepcopy(model), budget, time_limit=QUICK, **options)
 
 
-class Stop(Exception):
-    pass
-
-
 def captured(model, *args):
     """The case, and the tensors that are its graph's inputs."""
 
-    def stop(trace, arguments, _):
-        raise Stop(Case.of("", trace, arguments, (args, {}), exact=False), [*arguments, *trace.constants])
+    def look(trace, arguments):
+        return Case.of("", trace, arguments, (args, {})), [*arguments, *trace.constants]
 
-    with pytest.raises(Stop) as stopped:
-        Capture(model.forward, "")(stop, args, {})
-    return stopped.value.args
+    return Capture(model.forward, "").peek(look, args, {})
 
 
 def assert_same(got, want, tolerance):

@@ -1,11 +1,12 @@
 """Calls a model through Dynamo, which guards each trace and replays the Python side effects of `forward`."""
 
+import random
 import re
 import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -15,6 +16,8 @@ from .._errors import CheckmateError
 from .layer_drop import NeverBelowZero
 from .trace import Trace
 from .tracer import TraceFailure, trace_step
+
+T = TypeVar("T")
 
 Runner = Callable[[Trace, Sequence[Any], list[Any]], Sequence[Any]]
 """Runs a trace on Dynamo's arguments. The list holds the user's dispatch modes, which are lifted until then."""
@@ -44,8 +47,12 @@ def check_traceable(model: nn.Module) -> None:
         raise CheckmateError("A data-parallel wrapper cannot be planned. Call optimize on its `.module` instead.")
 
 
+class _Stopped(Exception):
+    pass
+
+
 class Capture:
-    def __init__(self, forward: Callable[..., Any], model_name: str) -> None:
+    def __init__(self, forward: Callable[..., Any], model_name: str, frozen: bool = False) -> None:
         def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
             return forward(*args, **kwargs), torch.compiler.is_compiling()
 
@@ -55,7 +62,9 @@ class Capture:
 
         self._model_name = model_name
         self._call, self._slower_call = (
-            torch.compile(private.private_copy(function), backend=_backend, fullgraph=True)
+            torch.compile(
+                private.private_copy(function), backend=_frozen_backend if frozen else _backend, fullgraph=True
+            )
             for function in (call, call_with_layer_drop)
         )
 
@@ -75,6 +84,21 @@ class Capture:
         if not was_traced:
             raise _switched_off()
         return result
+
+    def peek(self, look: Callable[[Trace, Sequence[Any]], T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        """What `look` makes of the call's trace. The call ends there, before anything has run."""
+
+        def stop(trace: Trace, arguments: Sequence[Any], _: list[Any]) -> Sequence[Any]:
+            raise _Stopped(look(trace, arguments))
+
+        state = random.getstate()
+        try:
+            self(stop, args, kwargs)
+        except _Stopped as stopped:
+            return stopped.args[0]
+        finally:
+            random.setstate(state)
+        raise CheckmateError(f"{self._model_name} runs no tensor op on these inputs, so there is nothing to plan.")
 
     def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         """Tracing under a function mode is slow, so only a model that branches on a tensor gets it."""
@@ -103,8 +127,14 @@ class Capture:
 
 
 def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    trace = trace_step(module)
+    return _running(trace_step(module))
 
+
+def _frozen_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    return _running(trace_step(module, inputs))
+
+
+def _running(trace: Trace) -> Callable[..., Sequence[Any]]:
     def run(*arguments: Any) -> Sequence[Any]:
         runner, modes = _thread.calls[-1]
         return runner(trace, arguments, modes)

@@ -48,6 +48,7 @@ class Trace:
     constants: list[torch.Tensor] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)
     returned: list[Any] = field(default_factory=list)  # Dynamo's results: a Ref for each output, or a number
+    folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
 
     @cached_property
     def written(self) -> set[int]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import networkx as nx
@@ -12,6 +12,7 @@ from torch import fx
 
 from .. import _torch_private as private
 from .._graph import Gradient, map_leaves
+from .folding import fold
 from .recorder import Recorder, Untraceable, plain
 from .trace import Symbol, Trace
 
@@ -24,20 +25,30 @@ class TraceFailure(Exception):
         self.stack = stack
 
 
-def trace_step(module: fx.GraphModule) -> Trace:
-    """Call this inside a Dynamo back end."""
+def trace_step(module: fx.GraphModule, frozen_inputs: Sequence[Any] | None = None) -> Trace:
+    """Call this inside a Dynamo back end. With `frozen_inputs`, the weights among them will never change."""
+    trace = _trace_either_way(module, [])
+    if (folded := fold(module, trace.written, frozen_inputs)) is None:
+        return trace
+    if frozen_inputs is not None:
+        return _trace_either_way(folded, [])
+    trace.folded = _trace_either_way(folded, trace.constants)
+    return trace
+
+
+def _trace_either_way(module: fx.GraphModule, constants: list[torch.Tensor]) -> Trace:
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     try:
-        return _trace(module, examples, contextlib.nullcontext())
+        return _trace(module, examples, constants, contextlib.nullcontext())
     except TraceFailure:
         if not _symbols(examples):
             raise
     # A few composite ops take symbolic sizes only in their Python form, whose ops may differ from eager's.
-    return _trace(module, examples, private.enable_python_dispatcher())
+    return _trace(module, examples, constants, private.enable_python_dispatcher())
 
 
-def _trace(module: fx.GraphModule, examples: list[Any], dispatcher: Any) -> Trace:
-    trace = Trace(symbols=_symbols(examples))
+def _trace(module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor], dispatcher: Any) -> Trace:
+    trace = Trace(constants=constants, symbols=_symbols(examples))
     recorder = Recorder(trace, len(examples))
     interpreter = _Interpreter(module, recorder)
     with _fake_tensors(), dispatcher, torch.enable_grad():

@@ -20,7 +20,7 @@ CHECK_FAILED = 1
 
 def solve(options: argparse.Namespace) -> int:
     # Refuse before the long work.
-    Options.read(options.budget, options.exact, options.reserve, options.drop_logits, solver_options(options))
+    Options.read(options.budget, solver_options(options), reserve=options.reserve)
     if options.output:
         check_schedule_name(options.output)
         check_writable(options.output)
@@ -33,6 +33,7 @@ def solve(options: argparse.Namespace) -> int:
         exact=options.exact,
         reserve=options.reserve,
         drop_logits=options.drop_logits,
+        arena=options.arena,
         **solver_options(options),
     )
     print(schedule)

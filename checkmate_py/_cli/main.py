@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     solve.add_argument("--reserve", default="0", metavar="SIZE", help="bytes to leave for a loss outside the model")
     solve.add_argument("--drop-logits", action="store_true", help="leave the logits out of an output that has a loss")
+    solve.add_argument("--arena", action="store_true", help="keep one block of memory between steps")
     run.add_argument("schedule", help="a .pkl or .json schedule")
     run.add_argument("--check", action="store_true", help="also run eager, and compare memory, time and results")
     run.add_argument("--steps", type=int, default=5, help="timed steps (default: 5)")

@@ -1,6 +1,7 @@
 """Runs a schedule: `codegen` writes its steps as Python, and `autograd` puts that under `loss.backward()`."""
 
+from .arena import Arena
 from .autograd import run_step
 from .program import Program
 
-__all__ = ["Program", "run_step"]
+__all__ = ["Arena", "Program", "run_step"]

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _runtime as runtime
 from .. import _torch_private as private
 from .._errors import CheckmateError
+from .arena import Arena
 from .program import Program
 
 
@@ -23,8 +24,8 @@ class AutogradError(CheckmateError, RuntimeError):
 class _Pass:
     """What one forward leaves for its backward. The autograd nodes own it, and it owns none of them."""
 
-    def __init__(self, program: Program, inputs: list[Any], saved: list[Any]) -> None:
-        self.program = program
+    def __init__(self, program: Program, inputs: list[Any], saved: list[Any], arena: Arena, block: Any) -> None:
+        self.program, self.arena, self.block = program, arena, block
         self.inputs = {source: inputs[source] for stage in program.stages for source in stage.sources}
         self.versions = {source: private.version(tensor) for source, tensor in self.inputs.items()}
         self.saved: list[Any] | None = saved
@@ -49,9 +50,13 @@ class _Pass:
             )
         saved = self.saved
         if private.graph_is_retained():
-            saved = list(saved)
-            for at in program.overwritten_saved:
-                saved[at] = runtime.copy(saved[at], program.saved[at].whole.layout)
+            saved, kept = list(saved), list(saved)
+            for at, value in enumerate(program.saved):
+                if self.block is not None and private.storage_key(saved[at]) == private.storage_key(self.block):
+                    kept[at] = runtime.copy(saved[at], value.whole.layout)  # backward reuses its place in the arena
+                elif at in program.overwritten_saved:
+                    saved[at] = runtime.copy(saved[at], value.whole.layout)
+            self.saved = kept
         else:
             self.saved = None
         given = {
@@ -59,7 +64,9 @@ class _Pass:
             for at, (gradient, value) in enumerate(zip(gradients, program.graph.tangents, strict=True))
             if gradient is not None and value is not None
         }
-        self.running = program.backward(frozenset(given))(self.inputs, saved, list(given.values()))
+        if self.block is None:
+            self.block = _block_for(program, self.arena)
+        self.running = program.backward(frozenset(given))(self.inputs, self.block, saved, list(given.values()))
         private.after_backward(self.stop)
 
     def advance(self, stage: int) -> list[Any]:
@@ -79,6 +86,9 @@ class _Pass:
 
     def stop(self) -> None:
         self.running = None
+        if self.block is not None:
+            self.arena.give_back(self.block)
+            self.block = None
         if self.saved is None:
             self.inputs = {}
 
@@ -112,15 +122,25 @@ class _Head(torch.autograd.Function):
         return None, None, torch.empty(0, device=ctx.work.program.graph.device)
 
 
-def run_step(program: Program, inputs: list[Any]) -> list[Tensor]:
+def _block_for(program: Program, arena: Arena) -> Tensor | None:
+    if not program.arena_bytes:
+        arena.clear()
+        return None
+    return arena.take(program.arena_bytes, program.graph.device)
+
+
+def run_step(program: Program, inputs: list[Any], arena: Arena) -> list[Tensor]:
     """Run forward, and return outputs whose backward runs the rest of the schedule."""
+    block = _block_for(program, arena)
     with torch.no_grad(), private.without_autocast():
-        outputs, saved = program.forward(inputs)
+        outputs, saved = program.forward(inputs, block)
         # New tensor objects on the same memory: a saved one with a grad_fn would close a reference cycle.
         outputs = [output.detach() for output in outputs]
     if not program.graph.gradients:
+        if block is not None:
+            arena.give_back(block)
         return outputs
-    work, link = _Pass(program, inputs, saved), None
+    work, link = _Pass(program, inputs, saved, arena, block), None
     for number, stage in reversed(list(enumerate(program.stages))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in stage.gradients))
     return list(_Head.apply(work, outputs, link))

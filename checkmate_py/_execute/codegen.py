@@ -5,7 +5,7 @@ the same text serves every shape, and nothing from a model or a file is ever exe
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from .. import _runtime as runtime
 from .. import _torch_private as private
 from .._graph import Call, Layout, Ref, Value, refs_in
+from .arena import place
 
 _RUNTIME = ("blank", "conform", "copy", "reinterpret", "replay", "view", "zeros")
 
@@ -68,11 +69,17 @@ class Writer:
         if names := [self.variable(value) for value in values if value.layout is not None]:
             self.line(f"del {', '.join(names)}")
 
-    def call(self, call: Call, again: bool = False) -> None:
-        """`again` marks a later run of an op, which must not repeat a side effect or draw new numbers."""
+    def call(self, call: Call, again: bool = False, offsets: Mapping[Value, int] | None = None) -> None:
+        """`again` marks a later run of an op, which must not repeat a side effect or draw new numbers.
+
+        `offsets` are the places of new values in the block `a`.
+        """
         for old, new in call.updates:
             layout = new.whole.layout
-            if old is None:
+            if offsets and new in offsets:
+                made = f"place(a, {self.constant(offsets[new])}, {self.constant(layout)})"
+                made = made if old is None else f"copy({self.variable(old)}, {self.constant(layout)}, {made})"
+            elif old is None:
                 made = f"blank({self.constant(layout)})"
             elif old is call.overwrites:
                 made = self._tensor(old, layout)
@@ -106,7 +113,8 @@ class Writer:
         return "\n".join([f"def {signature}:", *self.lines]) + "\n"
 
     def build(self, signature: str) -> Callable[..., Any]:
-        namespace = {name: getattr(runtime, name) for name in _RUNTIME} | {"flatten": private.tree_leaves} | self.table
+        namespace = {name: getattr(runtime, name) for name in _RUNTIME} | self.table
+        namespace |= {"flatten": private.tree_leaves, "place": place}
         exec(_compile(self.source(signature)), namespace)
         return namespace.pop(signature.partition("(")[0])
 

@@ -1,6 +1,6 @@
 """A schedule as two generated functions: one for forward, and a generator that runs backward in stages."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,8 @@ from .._graph import Call, Gradient, Graph, Node, Ref, Value
 from .._problem import Step
 from .codegen import Writer
 
-_FORWARD = "forward(x)"
-_BACKWARD = "backward(x, saved, tangents)"
+_FORWARD = "forward(x, a)"
+_BACKWARD = "backward(x, a, saved, tangents)"
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class _Run:
     node: Node
     call: Call
     again: bool
+    offsets: dict[Value, int]
 
     @property
     def reads(self) -> list[Value]:
@@ -39,12 +40,16 @@ class Stage:
 class Program:
     """`steps` must have passed the simulator. They only pick among the graph's own calls."""
 
-    def __init__(self, graph: Graph, steps: Sequence[Step]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, steps: Sequence[Step], arena_bytes: int = 0, offsets: Mapping[tuple[int, str], int] = {}
+    ) -> None:
+        self.graph, self.arena_bytes = graph, arena_bytes
         calls = {(node.name, call.name): (node, call) for node in graph.nodes for call in node.calls}
         runs, seen = [], set()
-        for step in steps:
-            runs.append(_Run(*calls[step], again=step[0] in seen))
+        for at, step in enumerate(steps):
+            node, call = calls[step]
+            placed = {value: offsets[at, value.name] for value in call.outputs if (at, value.name) in offsets}
+            runs.append(_Run(node, call, step[0] in seen, placed))
             seen.add(step[0])
         turn = next(at for at, run in enumerate(runs) if run.node is graph.boundary)
         backward = runs[turn + 1 :]
@@ -52,12 +57,12 @@ class Program:
         tangents = set(graph.boundary.calls[0].outputs)
         wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
         self.saved = [value for value in wanted if value not in tangents and value.layout is not None]
-        self.overwritten_saved = [at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)]
+        self.overwritten_saved = {at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)}
         outputs = {ref.value for ref in graph.outputs}
         self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
         self._undone = [run.call.undoes for run in runs if run.call.undoes]
         self._forward_writer = self._write_forward(runs[:turn])
-        self.forward: Callable[[list[Any]], tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
+        self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
 
     def may_run(self, inputs: list[Any]) -> bool:
@@ -174,7 +179,7 @@ def _write_runs(writer: Writer, runs: list[_Run], kept: set[Value], absent: set[
         for value in run.call.inputs:
             if value in absent:
                 writer.line(f"{writer.variable(value)} = zeros({writer.constant(value.layout)})")
-        writer.call(run.call, run.again)
+        writer.call(run.call, run.again, run.offsets)
         writer.free(dead)
 
 

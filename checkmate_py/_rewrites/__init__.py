@@ -13,13 +13,14 @@ from . import layout, loss_head
 Form = Mapping[str, Sequence[str]]
 """The sites of each rewrite that is applied."""
 
+FOLD = "fold"  # made at capture, as another graph. Its one site is "all"
 LOSS_HEAD, LAYOUT = "loss-head", "layout"
 _REWRITES = {LOSS_HEAD: loss_head.apply, LAYOUT: layout.apply}  # in the order that they are applied
 
 
 def rewrite(graph: Graph, form: Form) -> Graph:
     """A site that does not apply at this shape is left as it is."""
-    for name in form.keys() - _REWRITES.keys():
+    for name in form.keys() - {FOLD, *_REWRITES}:
         raise CheckmateError(f"The schedule uses the rewrite {brief(name)}, which this release lacks. Upgrade it.")
     for name, apply in _REWRITES.items():
         if form.get(name):

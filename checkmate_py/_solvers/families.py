@@ -13,6 +13,7 @@ SWITCHES = (
     "saved-statistics",
     "shape-only",
     "compiled",
+    "fold",
     "layout",
     "loss-head",
     "recompute",

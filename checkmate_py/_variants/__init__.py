@@ -2,6 +2,7 @@
 
 # isort: off
 from . import convolution, norms, compiled_norm, activations, shape_only, intermediates, in_place  # noqa: F401
+from .out_kernels import use_out_kernels
 from .registry import PROVIDERS, split_nodes, with_variants
 
-__all__ = ["PROVIDERS", "split_nodes", "with_variants"]
+__all__ = ["PROVIDERS", "split_nodes", "use_out_kernels", "with_variants"]

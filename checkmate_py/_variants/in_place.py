@@ -8,7 +8,7 @@ import torch
 
 from .. import _torch_private as private
 from .._graph import Call, Node, Ref, Value
-from .._ops import is_pointwise, twin_of
+from .._ops import is_pointwise, out_name, twin_of
 from .registry import Context, variants
 
 
@@ -48,13 +48,9 @@ def _in_place_forms(call: Call, taken: set[Value | None], context: Context) -> I
         if position == 0 and (twin := twin_of(op, f"{name}_")) is not None:
             writing = replace(writing, function=twin)
         elif (twin := twin_of(op, name, out=True)) is not None and torch.Tag.generated not in twin.tags:
-            writing = replace(writing, function=twin, kwargs={**call.kwargs, _out_name(twin): output.whole})
+            writing = replace(writing, function=twin, kwargs={**call.kwargs, out_name(twin): output.whole})
         else:
             continue
         taken.add(ref.value)
         label = f"{call.name}-in-place{f'-{position}' if position else ''}".removeprefix("default-")
         yield replace(writing, name=label, returns=(), updates=((ref.value, output),), overwrites=ref.value)
-
-
-def _out_name(op: Any) -> str:
-    return next(argument.name for argument in private.schema(op).arguments if argument.is_out)
