@@ -111,7 +111,8 @@ def run(name: str, time_limit: float) -> bool:
     except cm.CheckmateError as refusal:
         print(f"{name:21}refused: {refusal}", flush=True)
         return False
-    shares = f"min x{least / eager:.2f}  budget x{(least + eager) / 2 / eager:.2f}  measured x{verdict.peak_bytes / eager:.2f}"
+    figures = (nbytes / eager for nbytes in (least, (least + eager) / 2, verdict.peak_bytes))
+    shares = "min x{:.2f}  budget x{:.2f}  measured x{:.2f}".format(*figures)
     outcome = f"drift {verdict.drift:.2f}  {'works' if verdict else f'FAULT {verdict.worst}'}"
     print(
         f"{name:21}eager {format_bytes(eager):>10}  {shares}  {outcome}  {time.perf_counter() - start:.0f} s",

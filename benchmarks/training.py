@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 from workloads import BLOCKS, WORKLOADS
 
 import checkmate_py as cm
+from checkmate_py._agreement import Reference, describe_drift
 from checkmate_py._budget import format_bytes, format_seconds
-from checkmate_py._compare import Reference, describe_drift
 from checkmate_py._trainee import Trainee, median_times_s
 
 

@@ -13,6 +13,9 @@ from ._version import __version__ as __version__
 
 if _TYPE_CHECKING:
     from ._api import extract, generated_code, optimize, plan, restore, schedules
+    from ._bench.comparison import compare
+    from ._bench.max_batch import max_batch
+    from ._bench.report import report
     from ._frozen import freeze
     from ._problem import Problem, load_problem
     from ._schedule import Schedule, load
@@ -23,8 +26,9 @@ if _TYPE_CHECKING:
     from ._verify import verify
 
 __all__ = [
-    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "extract", "freeze", "generated_code", "load",
-    "load_problem", "optimize", "plan", "restore", "schedules", "share_buffers", "simulate", "solve", "verify",
+    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "compare", "extract", "freeze",
+    "generated_code", "load", "load_problem", "max_batch", "optimize", "plan", "report", "restore", "schedules",
+    "share_buffers", "simulate", "solve", "verify",
 ]  # fmt: skip
 
 _HOMES = {
@@ -35,6 +39,9 @@ _HOMES = {
     "simulate": "_simulator",
     "Solution": "_solution",
     "solve": "_solvers",
+    "compare": "_bench.comparison",
+    "max_batch": "_bench.max_batch",
+    "report": "_bench.report",
     "freeze": "_frozen",
     "share_buffers": "_sharing",
     "verify": "_verify",

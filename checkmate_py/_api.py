@@ -148,4 +148,4 @@ def capture_case(model: nn.Module, args: Any, kwargs: Any, options: Options) -> 
     forward = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
     with torch.enable_grad():
         capture = Capture(traced_forward(forward, options.drop_logits), name)
-        return capture.peek(lambda *traced: Case.of(name, *traced, call, options.exact, options.arena), *call)
+        return capture.peek(lambda trace, given: Case.of(name, trace, given, call, options.exact, options.arena), *call)

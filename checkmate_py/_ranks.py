@@ -30,7 +30,7 @@ def once_for_all(key: str, work: Callable[[], Any]) -> Any:
             return result
         finally:
             store.set("result", json.dumps(result))
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + private.default_store().timeout.total_seconds()
     while not store.check(["result"]):
         if time.monotonic() > deadline:
             log.warning("The rank that took on this plan has not answered within the job's timeout. Planning here.")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
@@ -45,6 +46,11 @@ def dynamo_settings() -> Any:
         optimize_ddp=False,  # it would cut the graph at each of DDP's buckets
         skip_fsdp_guards=False,
     )
+
+
+def compile_budget(share: float) -> Any:
+    """A context in which torch.compile saves this share of the activations."""
+    return torch._functorch.config.patch(activation_memory_budget=share)
 
 
 def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:

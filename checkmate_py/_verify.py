@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._agreement import Reference, describe_drift
 from ._api import read_call
 from ._budget import format_bytes
-from ._compare import Reference, describe_drift
 from ._device import is_out_of_memory
 from ._errors import CheckmateError
 from ._planned import planned_forwards

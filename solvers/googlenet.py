@@ -1,12 +1,6 @@
-"""Plan GoogLeNet and write data/googlenet.pkl. Options are those of `checkmate-py solve`, and override these."""
+"""Write GoogLeNet's problem and a schedule to data/. Further options are those of `checkmate-py solve`."""
 
-import sys
-from pathlib import Path
-
-from checkmate_py._cli.main import main
-
-ROOT = Path(__file__).resolve().parents[1]
+from _script import run
 
 if __name__ == "__main__":
-    model = f"{ROOT}/benchmarks/workloads.py:googlenet"
-    sys.exit(main(["solve", model, "--budget", "40%", "-o", f"{ROOT}/data/googlenet.pkl", *sys.argv[1:]]))
+    run("googlenet", budget="40%")

@@ -1,12 +1,6 @@
-"""Plan MobileNet-V2 and write data/mobilenet_v2.pkl. Options are those of `checkmate-py solve`, and override these."""
+"""Write MobileNet-V2's problem and a schedule to data/. Further options are those of `checkmate-py solve`."""
 
-import sys
-from pathlib import Path
-
-from checkmate_py._cli.main import main
-
-ROOT = Path(__file__).resolve().parents[1]
+from _script import run
 
 if __name__ == "__main__":
-    model = f"{ROOT}/benchmarks/workloads.py:mobilenet_v2"
-    sys.exit(main(["solve", model, "--budget", "40%", "-o", f"{ROOT}/data/mobilenet_v2.pkl", *sys.argv[1:]]))
+    run("mobilenet_v2", budget="40%")

@@ -1,12 +1,6 @@
-"""Plan U-Net and write data/unet.pkl. Options are those of `checkmate-py solve`, and override these."""
+"""Write U-Net's problem and a schedule to data/. Further options are those of `checkmate-py solve`."""
 
-import sys
-from pathlib import Path
-
-from checkmate_py._cli.main import main
-
-ROOT = Path(__file__).resolve().parents[1]
+from _script import run
 
 if __name__ == "__main__":
-    model = f"{ROOT}/benchmarks/workloads.py:unet"
-    sys.exit(main(["solve", model, "--budget", "55%", "-o", f"{ROOT}/data/unet.pkl", *sys.argv[1:]]))
+    run("unet", budget="55%")

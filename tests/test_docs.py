@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import checkmate_py as cm
+from checkmate_py._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -19,3 +20,31 @@ def test_the_readmes_example_runs(capsys):
 def test_the_example_problem_is_solved_in_place(tmp_path):
     (tmp_path / "p.json").write_text(blocks("docs/formats.md", "json")[0])
     assert ("tanh", "in-place") in cm.solve(cm.load_problem(tmp_path / "p.json"), 5000).steps
+
+
+def test_the_guide_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/getting-started.md", "python")), {"__name__": __name__})
+    assert "within the budget" in capsys.readouterr().out
+    assert (tmp_path / "net.html").exists()
+
+
+def test_the_readmes_commands_run_at_a_small_size(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines = [
+        line for block in blocks("README.md", "sh") for line in block.splitlines() if line.startswith("checkmate-py")
+    ]
+    assert len(lines) >= 2
+    for line in lines:
+        small = line.replace("resnet50", "squeezenet1_1").replace("16x3x224x224", "4x3x64x64").replace("40%", "90%")
+        assert main([*small.split()[1:], *(["--time-limit", "1"] if " solve " in line else [])]) == 0
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

@@ -23,7 +23,10 @@ def python(*arguments, **options):
 @pytest.mark.parametrize(
     ("imported", "absent"),
     [
-        ("checkmate_py._solvers, checkmate_py._schedule, checkmate_py._cli.problems", {"torch"}),
+        (
+            "checkmate_py._solvers, checkmate_py._schedule, checkmate_py._cli.problems, checkmate_py._cli.studies",
+            {"torch"},
+        ),
         ("checkmate_py._execute", {"checkmate_py._solvers", "checkmate_py._capture", "pulp", "numba"}),
         ("checkmate_py._simulator", {"checkmate_py._solvers"}),
         ("checkmate_py._cli.commands", {"torchvision", "timm", "transformers", "matplotlib"}),
@@ -41,7 +44,7 @@ def test_every_public_name_exists_and_is_documented():
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "checkmate_py", source / "checkmate_py", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))

@@ -342,3 +342,13 @@ def test_python_side_effects_hooks_and_changing_arguments():
         del model.aux
 
     assert_trains_as_eager(Lambda(forward, net=perceptron(2)), script, budget="200%")
+
+
+def test_the_gradients_of_slices_are_summed_in_place(device):
+    def forward(self, x):
+        y = self.net(x).view(-1, 4, 4)
+        return y[:, 0] * y[:, -1] + y[:, 1:3].sum(1) + y[:, ::3].mean(1)
+
+    model, x = Lambda(forward, net=perceptron(1)).double().to(device), table(device=device).double()
+    (schedule,) = cm.schedules(assert_trains_as_eager(model, lambda m: train(m, [x]), 1e-12))
+    assert not any(op.startswith("select_backward") for op, _ in schedule.steps)

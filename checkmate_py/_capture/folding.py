@@ -86,7 +86,7 @@ class _Folder:
         channel = dims - 1 if layer.target is F.linear else dims - _example(weight).ndim + 1
         if not _example(weight).is_floating_point() or _example(weight).ndim < 2 or not layer.args:
             return False
-        chain, steps = [layer], []
+        chain, steps = [layer], list[Step]()
         while len(chain[-1].users) == 1 and (step := self._step(chain[-1], channel)):
             chain, steps = [*chain, *chain[-1].users], [*steps, step]
         if self.values is None:  # a norm, or one that is written out as torchvision's FrozenBatchNorm2d is

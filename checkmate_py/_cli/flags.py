@@ -1,14 +1,20 @@
 """The solvers' options as flags. One that is not given keeps the library's default."""
 
 import argparse
+import re
 from typing import Any
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",")]
+class Names(argparse.Action):
+    """A list, typed with spaces, with commas or by repeating the flag. A comma before three digits is a number's."""
+
+    def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
+        texts = [values] if isinstance(values, str) else values
+        names = [name.strip() for text in texts for name in re.split(r",(?!\d{3}(?:,|$))", text)]
+        setattr(options, self.dest, [*(getattr(options, self.dest) or ()), *names])
 
 
-_LIST: dict[str, Any] = {"type": _names, "action": "extend"}
+_LIST: dict[str, Any] = {"action": Names}
 _FLAGS: dict[str, dict[str, Any]] = {
     "solver": {"metavar": "NAME", "help": "auto (the default), or a baseline such as checkmate, monet or rotor"},
     "time_limit": {"type": float, "metavar": "SECONDS", "help": "default: 30"},
@@ -23,11 +29,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_solver_flags(command: argparse.ArgumentParser) -> None:
+def add_solver_flags(command: argparse.ArgumentParser, with_solver: bool) -> None:
     group = command.add_argument_group("solver options")
     for name, details in _FLAGS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", **details)
+        if with_solver or name not in ("solver", "write_model"):
+            group.add_argument(f"--{name.replace('_', '-')}", **details)
 
 
 def solver_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _FLAGS if getattr(options, name) is not None}
+    return {name: getattr(options, name) for name in _FLAGS if getattr(options, name, None) is not None}

@@ -11,7 +11,7 @@ import torch
 from .. import _torch_private as private
 from .._graph import Call, Graph, Layout, Node, Ref, Value
 from .._ops import is_pointwise
-from .._variants.registry import Context
+from .._variants.context import Context
 from . import row_slices
 from .row_slices import Role
 

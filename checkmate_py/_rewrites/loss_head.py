@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._graph import Call, Graph, Layout, Node, Ref, Value
-from .._variants.registry import Context
+from .._variants.context import Context
 from . import row_slices
 from .head_region import Operand, Part, Region, find_region
 from .row_slices import Recipe, Slot, Step

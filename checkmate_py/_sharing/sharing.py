@@ -62,7 +62,8 @@ def share_buffers(
     if type(alignment) is not int or alignment < 1:
         raise CheckmateError(f"The alignment must be a positive number of bytes, found {brief(alignment)}.")
     if isinstance(source, Schedule):
-        source, steps = source.problem, source.steps if steps is None else steps
+        steps = source.steps if steps is None else steps
+        source = source.problem
     if isinstance(source, Problem):
         steps = longest_path_first(source) if steps is None else [(op, variant) for op, variant in steps]
         every, apart = live_ranges(source, steps), _kept_apart(source, gradients_only, exempt)

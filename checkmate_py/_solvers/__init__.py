@@ -2,8 +2,19 @@
 
 from . import auto, baselines  # noqa: F401
 from .families import keep_variants
+from .local_search import compile_search as warm_up
 from .settings import Settings
 from .solve import check_settings, could_fit, eager_cost, solve, solve_with
 from .task import SOLVERS
 
-__all__ = ["SOLVERS", "Settings", "check_settings", "could_fit", "eager_cost", "keep_variants", "solve", "solve_with"]
+__all__ = [
+    "SOLVERS",
+    "Settings",
+    "check_settings",
+    "could_fit",
+    "eager_cost",
+    "keep_variants",
+    "solve",
+    "solve_with",
+    "warm_up",
+]

@@ -8,7 +8,8 @@ import torch
 
 from .. import _torch_private as private
 from .._graph import Call, Node, Ref
-from .registry import Context, variants
+from .context import Context
+from .registry import variants
 
 aten = torch.ops.aten
 

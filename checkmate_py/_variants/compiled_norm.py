@@ -7,9 +7,9 @@ import torch
 
 from .._graph import Call, Node, Ref, Value, refs_in
 from . import norm_kernels as kernels
-from .in_place import can_overwrite
+from .context import Context
 from .norms import forward_of
-from .registry import Context, variants
+from .registry import variants
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ def _both_ways(call: Call, output: Value | None, context: Context) -> Iterator[C
     first = call.args[0]
     again = call.args_again and filling(call.args_again, first)
     yield replace(call, args=filling(call.args, first), args_again=again, updates=((None, output),) if output else ())
-    if output and can_overwrite(first, output, call, context):
+    if output and context.can_overwrite(first, output, call):
         again = call.args_again and filling(call.args_again, output.whole)
         yield replace(
             call, name=f"{call.name}-in-place", args=filling(call.args, output.whole), args_again=again,
@@ -50,8 +50,8 @@ def compiled_batch_norm(node: Node, context: Context) -> Iterator[Call]:
     )
     yield from _both_ways(replace(full, returns=(mean, inverse_std)), output, context)
     if not node.once:
-        args = x, weight, bias, mean.whole, inverse_std.whole
-        quick = Call("from-statistics-compiled", kernels.normalize, args, family="saved-statistics", exact=False)
+        saved = x, weight, bias, mean.whole, inverse_std.whole
+        quick = Call("from-statistics-compiled", kernels.normalize, saved, family="saved-statistics", exact=False)
         yield from _both_ways(quick, output, context)
 
 

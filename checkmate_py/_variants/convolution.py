@@ -12,7 +12,8 @@ import torch
 
 from .._graph import Call, Layout, Node
 from . import im2col, matmul, spatial, vendor
-from .registry import Context, splits, variants
+from .context import Context
+from .registry import splits, variants
 from .vendor import Geometry
 
 aten = torch.ops.aten

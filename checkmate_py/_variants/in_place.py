@@ -9,22 +9,8 @@ import torch
 from .. import _torch_private as private
 from .._graph import Call, Node, Ref, Value
 from .._ops import is_pointwise, out_name, twin_of
-from .registry import Context, variants
-
-
-def can_overwrite(ref: Ref, output: Value, call: Call, context: Context) -> bool:
-    """The output fits exactly where the input lies, and the call sees that storage through no other layout."""
-    wanted = output.whole.layout
-    ours = ref.value.source is None and ref.value not in context.results
-    return (
-        ours
-        and context.maker[ref.value].kind != "boundary"
-        and ref.covers
-        and ref.layout.numel > 1
-        and (ref.layout.dtype, ref.layout.device) == (wanted.dtype, wanted.device)
-        and ref.layout.same_order(wanted)
-        and all(other == ref for other in call.refs if other.value is ref.value)
-    )
+from .context import Context
+from .registry import variants
 
 
 @variants("in-place")
@@ -42,7 +28,7 @@ def _in_place_forms(call: Call, taken: set[Value | None], context: Context) -> I
     if output is None or op.namespace != "aten" or not is_pointwise(op):
         return
     for position, ref in enumerate(call.args):
-        if not isinstance(ref, Ref) or ref.value in taken or not can_overwrite(ref, output, call, context):
+        if not isinstance(ref, Ref) or ref.value in taken or not context.can_overwrite(ref, output, call):
             continue
         writing = call.with_refs(lambda other, old=ref: output.whole if other == old else other)  # type: ignore[misc]
         if position == 0 and (twin := twin_of(op, f"{name}_")) is not None:

@@ -10,8 +10,8 @@ import torch
 from .._graph import Call, Layout, Node, Ref, Value
 from . import bit_kernels, bits
 from .activations import FORWARD_OF, sides
-from .in_place import can_overwrite
-from .registry import Context, variants
+from .context import Context
+from .registry import variants
 
 aten = torch.ops.aten
 
@@ -39,7 +39,7 @@ def _from_bits(kernel: str, x: Ref, packed: Value, number: Any, call: Call, cont
     (output,) = call.outputs
     for suffix, function in _kernels(kernel, x.layout).items():
         yield Call(f"from-bits{suffix}", function, (x, packed.whole, output.whole, number), updates=((None, output),))
-        if can_overwrite(x, output, call, context):
+        if context.can_overwrite(x, output, call):
             args, updates = (output.whole, packed.whole, output.whole, number), ((x.value, output),)
             yield Call(f"from-bits{suffix}-in-place", function, args, updates=updates, overwrites=x.value)
 

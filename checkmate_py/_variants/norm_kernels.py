@@ -109,7 +109,8 @@ def forward(
     momentum: float, eps: float, out: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     count = x.numel() // x.shape[1]
-    shift = x[(slice(None), slice(None), *(n // 2 for n in x.shape[2:]))].mean(0)
+    middle: tuple[Any, ...] = (..., *(n // 2 for n in x.shape[2:]))
+    shift = x[middle].mean(0)
     mean, square = _sums(x, x, shift, shift) / count
     variance = (square - (mean - shift) ** 2).clamp_min_(0)
     for running, now in ((running_mean, mean), (running_var, variance * (count / max(count - 1, 1)))):

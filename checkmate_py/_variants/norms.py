@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .._graph import Call, Node, Ref
 from .._ops import BATCH_NORMS
-from .registry import Context, variants
+from .context import Context
+from .registry import variants
 
 aten = torch.ops.aten
 

@@ -2,35 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._graph import Call, Graph, Node, Value
+from .._graph import Call, Graph, Node
+from .context import Context
 from .copies import drop_saved_copies
 from .decisions import keep_decisions
-
-
-@dataclass(frozen=True)
-class Context:
-    """What a provider may know beyond its own node."""
-
-    maker: dict[Value, Node]
-    readers: dict[Value, list[Node]]
-    results: set[Value]
-    offered: dict[str, Value] = field(default_factory=dict)  # what optional nodes make, by name
-
-    @staticmethod
-    def of(graph: Graph) -> "Context":
-        context = Context({}, defaultdict(list), set(graph.results))
-        for node in graph.nodes:
-            context.maker.update(dict.fromkeys(node.calls[0].outputs, node))
-            for value in node.calls[0].inputs:
-                context.readers[value].append(node)
-        return context
-
-    def read_in_backward(self, value: Value) -> bool:
-        return any(node.kind == "backward" for node in self.readers.get(value, ()))
-
+from .slice_sums import sum_slices_in_place
 
 Provider = Callable[[Node, Context], Iterable[Call | Node]]
 """Yields further calls for the node, and optional nodes that make or remake values for them."""
@@ -76,6 +55,8 @@ def with_variants(plain: Graph, exact: bool) -> Graph:
     nodes = [node if node is plain.boundary else replace(node, calls=list(node.calls)) for node in plain.nodes]
     graph = replace(plain, nodes=nodes)
     drop_saved_copies(graph)
+    if not exact:
+        sum_slices_in_place(graph)
     context = Context.of(graph)
 
     # An optional node is listed right after the node that makes its input, which is where it first pays.

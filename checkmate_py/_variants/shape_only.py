@@ -11,7 +11,8 @@ from .. import _torch_private as private
 from .._graph import Call, Layout, Node
 from .._ops import twin_of
 from .._runtime import blank
-from .registry import Context, variants
+from .context import Context
+from .registry import variants
 
 aten = torch.ops.aten
 

@@ -1,0 +1,69 @@
+"""The commands that study problems and schedules. Torch is loaded only for a model."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from .._bench.comparison import BUDGETS, compare
+from .._bench.report import report
+from .._bench.table import check_name
+from .._files import check_writable
+from .._problem import load_problem
+from .._schedule import check_schedule_name, load
+from .flags import solver_options
+
+
+def _model(options: argparse.Namespace) -> tuple[Any, Any, Any]:
+    from .models import build
+    from .shapes import parse_input
+
+    trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
+    return trainee.model, trainee.args, trainee.kwargs
+
+
+def compare_solvers(options: argparse.Namespace) -> int:
+    for path in options.output:
+        check_name(path)
+    is_file = options.model.lower().endswith(".json") or Path(options.model).is_file()
+    comparison = compare(
+        *((load_problem(options.model), (), None) if is_file else _model(options)),
+        budgets=options.budgets or BUDGETS,
+        solvers=options.solvers,
+        measure=options.measure,
+        jobs=options.jobs,
+        **solver_options(options),
+    )
+    print(comparison)
+    for path in options.output:
+        comparison.save(path)
+        print(f"Wrote {path}")
+    return 0
+
+
+def write_report(options: argparse.Namespace) -> int:
+    path = options.output or Path(options.schedule).with_suffix(".html")
+    report(load(options.schedule)).save(path)
+    print(f"Wrote {path}")
+    return 0
+
+
+def find_max_batch(options: argparse.Namespace) -> int:
+    from .._bench.max_batch import max_batch
+
+    if options.output:
+        check_schedule_name(options.output)
+        check_writable(options.output)
+    limit = max_batch(
+        *_model(options),
+        memory=options.memory,
+        optimizer=options.optimizer,
+        max_overhead=options.max_overhead,
+        exact=options.exact,
+        drop_logits=options.drop_logits,
+        **solver_options(options),
+    )
+    print(limit)
+    if options.output:
+        limit.schedule.save(options.output)
+        print(f"Wrote {options.output}")
+    return 0

@@ -1,0 +1,51 @@
+"""Adds a slice's gradient straight into its place in a sum.
+
+Autograd first pads it with zeros to the whole tensor's size, and then adds all of that. Only the sign of a zero can
+differ.
+"""
+
+from dataclasses import replace
+
+import torch
+
+from .._graph import Call, Graph, Node, Ref
+from .context import Context
+
+aten = torch.ops.aten
+
+_VIEW_OF = {aten.select_backward.default: aten.select.int, aten.slice_backward.default: aten.slice.Tensor}
+
+
+def sum_slices_in_place(graph: Graph) -> None:
+    context, padders = Context.of(graph), set[Node]()
+    for node in graph.nodes:
+        call = node.calls[0]
+        if node.kind != "backward" or call.function is not aten.add.Tensor or call.kwargs:
+            continue
+        for total, padded in (call.args, call.args[::-1]):
+            padder = context.maker.get(padded.value) if isinstance(padded, Ref) and isinstance(total, Ref) else None
+            if padder and padder.calls[0].function in _VIEW_OF and _is_only_summed(padded, total, node, context):
+                node.calls = _calls(call, total, padder.calls[0])
+                padders.add(padder)
+                break
+    graph.nodes = [node for node in graph.nodes if node not in padders]
+
+
+def _is_only_summed(padded: Ref, total: Ref, node: Node, context: Context) -> bool:
+    alone = context.readers[padded.value] == [node] and padded.value not in context.results
+    output = node.calls[0].outputs[0]
+    whole = padded == padded.value.whole and padded.layout.size == total.layout.size and padded.value is not total.value
+    return alone and whole and context.can_overwrite(total, output, node.calls[0])
+
+
+def _calls(add: Call, total: Ref, padder: Call) -> list[Call]:
+    (output,), (grad, _, *where) = add.outputs, padder.args
+    layout = output.whole.layout
+    part = _VIEW_OF[padder.function](torch.empty_strided(layout.size, layout.stride, device="meta"), *where)  # type: ignore[index]
+    place = Ref(
+        output, replace(layout, size=tuple(part.shape), stride=part.stride(), offset=int(part.storage_offset()))
+    )
+    copying = Call("default", aten.add_.Tensor, (place, grad), updates=((total.value, output),))
+    if grad.value is total.value:
+        return [copying]
+    return [copying, replace(copying, name="in-place", overwrites=total.value, family="in-place")]
