@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 
+from . import _torch_private as private
 from ._graph import Call, Graph, Node, Value
+from ._ops import is_pointwise
 from ._profile import CLEAR_WIN, Profiler
 from ._progress import progress_bar
 from ._rewrites import LAYOUT, LOSS_HEAD, Form, layout, loss_head, rewrite
@@ -35,25 +37,39 @@ def _best_s(profiler: Profiler, node: Node, groups: list[list[Call]]) -> list[fl
     return [min((m.time_s for m in group if m), default=1e6) for group in found]
 
 
+def _may_differ(node: Node) -> bool:
+    """A pointwise op on whole tensors of one shape takes the same time in any layout."""
+    call = node.calls[0]
+    alike = all(ref.covers and ref.layout.size == call.outputs[0].whole.layout.size for ref in call.refs)
+    return not (alike and isinstance(call.function, private.OpOverload) and is_pointwise(call.function))
+
+
 def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -> list[str]:
     names = layout.flexible(graph)
     if not any(name.startswith(("convolution", "max_pool")) for name in names):
         return []
     both = [{n.name: n for n in with_variants(g, exact=False).nodes} for g in (graph, layout.apply(graph, set(names)))]
     families = {"", "in-place", "convolution", "compiled"}.difference(without)
-    gain_s = dict.fromkeys(names, 0.0)  # it stays so for the copies that `with_variants` drops
+    gain_s = dict.fromkeys(names, 0.0)
     total_s = 0.0
-    with progress_bar("Comparing layouts", len(names), "ops") as bar:
-        for name in (name for name in names if all(name in nodes for nodes in both)):
+    compared = [name for name in names if all(name in nodes for nodes in both) and _may_differ(both[0][name])]
+    with progress_bar("Comparing layouts", len(compared), "ops") as bar:
+        for name in compared:
             groups = [[c for c in nodes[name].calls if c.family in families and not c.frugal] for nodes in both]
             plain, last = _best_s(profiler, both[0][name], groups) if all(groups) else (0.0, 0.0)
             gain_s[name], total_s = plain - last * (1 + CLEAR_WIN), total_s + plain
             bar.update()
 
+    rates: dict[int, float] = {}
+
     def copy_s(value: Value) -> float:
-        plain, last = Value(value.layout), Value(value.whole.layout.channels_last)
-        calls = [layout.conversion(plain, last), layout.conversion(last, plain)]
-        return max(_best_s(profiler, Node("copy", "forward", calls), [[call] for call in calls]))
+        """One value of about each size is timed."""
+        if (size := value.nbytes.bit_length()) not in rates:
+            plain, last = Value(value.layout), Value(value.whole.layout.channels_last)
+            calls = [layout.conversion(plain, last), layout.conversion(last, plain)]
+            times = _best_s(profiler, Node("copy", "forward", calls), [[call] for call in calls])
+            rates[size] = max(times) / max(value.nbytes, 1)
+        return rates[size] * value.nbytes
 
     sites, saved_s = layout.best_sites(graph, gain_s, copy_s)
     return sites if saved_s > CLEAR_WIN * total_s else []

@@ -23,7 +23,7 @@ log = logging.getLogger("checkmate_py")
 
 CLEAR_WIN = 0.03  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
-_MOST_REPEATS = 9
+_MOST_REPEATS = 5
 _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
 _HOPELESS = 2.0  # a call this many times slower than the best is not timed again

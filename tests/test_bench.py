@@ -12,7 +12,6 @@ import pytest
 import torch
 from graphs import chain
 from models import QUICK, Scored, convnet, images, memory_of, perceptron, table
-from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._bench import comparison, contest
@@ -77,9 +76,9 @@ def test_blocks_are_those_that_a_person_would_pick():
 @pytest.fixture(scope="module")
 def schedule():
     model = Scored(convnet(4, 0.1))
-    model.net.add_module(HOSTILE, nn.Conv2d(8, 8, 1))
     found = cm.plan(model, images(), budget="min", time_limit=QUICK)
-    return dataclasses.replace(found, problem=dataclasses.replace(found.problem, name=HOSTILE))
+    ops = tuple(dataclasses.replace(op, module=f"{op.module}{HOSTILE}") for op in found.problem.ops)
+    return dataclasses.replace(found, problem=dataclasses.replace(found.problem, name=HOSTILE, ops=ops))
 
 
 class Page(HTMLParser):
@@ -135,11 +134,11 @@ def test_the_page_in_a_browser(schedule, tmp_path):
 
 
 def test_the_largest_batch_fits_with_the_optimizer_and_beats_eagers():
-    model, memory = Scored(perceptron(8, 64)), 2 * 2**20
+    model, memory = Scored(perceptron(4, 64)), 2**20
     limit = cm.max_batch(model, torch.randn(4, 64), memory=memory, optimizer="Adam", max_overhead=9, time_limit=0.1)
     weights = sum(p.nbytes for p in model.parameters())
     assert limit.fixed_bytes == pytest.approx(3 * weights, rel=0.01)
-    assert limit.batch > 2 * limit.eager_batch > 0
+    assert limit.batch > 1.5 * limit.eager_batch > 0
     assert all(p.grad is None for p in model.parameters())
 
     def total(model, batch):

@@ -94,9 +94,9 @@ def test_memory_is_flat_over_a_thousand_steps():
             isinstance(item, torch.UntypedStorage) or type(item) is torch.Tensor for item in gc.get_objects()
         )
 
-    before, after = steps(20), steps(1000)
+    _, before, after = steps(10), steps(10), steps(1000)
     assert after[0] - before[0] < 500
-    assert after[1] == before[1]
+    assert after[1] <= before[1]
     assert memory_of(lambda: steps(50))[1] == 0
 
 

@@ -119,4 +119,4 @@ def test_the_arena_counts_toward_the_budget_and_is_kept(budget, device):
     later_peak, left = memory_of(lambda: (ours(x).backward(), ours.zero_grad()), device)
     assert left == 0
     assert later_peak == pytest.approx(verdict.peak_bytes - ours.forward.latest.programs[0].arena_bytes, abs=4096)
-    assert budget == "min" or later_peak < 0.8 * verdict.peak_bytes
+    assert budget == "min" or later_peak <= verdict.peak_bytes - 2 * x.nbytes

@@ -58,7 +58,7 @@ def test_a_mask_that_is_drawn_again_is_a_fault(monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-3), (torch.float64, 1e-9)])
 def test_a_small_fault_is_told_from_rounding(monkeypatch, dtype, error):
-    ours, x = optimized(Scored(perceptron(3)).to(dtype)), table().to(dtype)
+    ours, x = optimized(perceptron(3).to(dtype)), table().to(dtype)
     conform = _runtime.conform
     monkeypatch.setattr(
         _runtime, "conform", lambda t, layout: conform(t, layout).mul_(1 + error * (t.shape == (16, 16)))

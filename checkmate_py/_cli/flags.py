@@ -4,13 +4,15 @@ import argparse
 import re
 from typing import Any
 
+_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")  # one number, and no list
+
 
 class Names(argparse.Action):
-    """A list, typed with spaces, with commas or by repeating the flag. A comma before three digits is a number's."""
+    """A list, typed with spaces, with commas or by repeating the flag."""
 
     def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
         texts = [values] if isinstance(values, str) else values
-        names = [name.strip() for text in texts for name in re.split(r",(?!\d{3}(?:,|$))", text)]
+        names = [name.strip() for text in texts for name in ([text] if _THOUSANDS.fullmatch(text) else text.split(","))]
         setattr(options, self.dest, [*(getattr(options, self.dest) or ()), *names])
 
 

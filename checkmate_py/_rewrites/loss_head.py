@@ -31,11 +31,18 @@ def _regions(graph: Graph) -> list[Region]:
 
 
 def worthwhile(graph: Graph) -> list[str]:
-    """The losses whose logits are at least twice as large as what they are projected from."""
-    found = []
+    """The losses whose logits are twice as large as what they are projected from, and among the largest values."""
+    found, largest = (
+        [],
+        max(
+            (value.nbytes for node in graph.nodes if node.kind == "forward" for value in node.calls[0].outputs),
+            default=0,
+        ),
+    )
     for region in _regions(graph):
         rows, width = _hidden(region).layout.size
-        if rows >= _LEAST_ROWS and region.classes >= 2 * width and _rewritten(graph, region):
+        large = region.classes >= 2 * width and 4 * region.loss.calls[0].args[0].value.nbytes >= largest
+        if rows >= _LEAST_ROWS and large and _rewritten(graph, region):
             found.append(region.loss.name)
     return found
 

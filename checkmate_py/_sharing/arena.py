@@ -14,7 +14,7 @@ from .assign import aligned, first_fit, live_bytes
 from .ranges import live_ranges
 
 ALIGNMENT = 256  # what cuBLAS and cuDNN want
-_TRIES = 24
+_CAPACITIES, _ROUNDS = 16, 8
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,19 @@ def plan_arena(
     padded = aligned(ranges, ALIGNMENT)
     inside = live_bytes(ranges, len(steps))
     most = min(budget_bytes - (memory - inside).max(), 1.1 * live_bytes(padded, 1).max())
-    # Long lives go to the bottom, which leaves the fewest holes where memory is fullest.
-    order = sorted(
-        range(len(ranges)), key=lambda at: (ranges[at].first_step - ranges[at].last_step) * ranges[at].nbytes ** 0.5
-    )
-    for capacity in np.linspace(most, 0, _TRIES, endpoint=False):
-        found = [(at, int(offset)) for at, offset in enumerate(first_fit(padded, order, int(capacity))) if offset >= 0]
-        nbytes = max((offset + padded[at].nbytes for at, offset in found), default=0)
-        outside = memory - live_bytes([ranges[at] for at, _ in found], len(steps))
-        if nbytes + outside.max() <= budget_bytes:
-            offsets = {(ranges[at].first_step, ranges[at].values[0]): offset for at, offset in found}
-            return ArenaPlan(nbytes, offsets)
+    first, last, size = (np.array([found[part] for found in padded], np.int64) for part in range(3))
+    for capacity in np.linspace(most, 0, _CAPACITIES, endpoint=False):
+        priority = (last - first + 1) * np.sqrt(size)
+        for _ in range(_ROUNDS):
+            offsets = first_fit(padded, np.argsort(-priority, kind="stable").tolist(), int(capacity))
+            placed = np.flatnonzero(offsets >= 0).tolist()
+            nbytes = int((offsets + size)[placed].max(initial=0))
+            outside = memory - live_bytes([ranges[at] for at in placed], len(steps))
+            if nbytes + outside.max() <= budget_bytes:
+                return ArenaPlan(
+                    nbytes, {(ranges[at].first_step, ranges[at].values[0]): int(offsets[at]) for at in placed}
+                )
+            # What was left out at a step that is over the budget goes in earlier next time.
+            over = np.concatenate(([0], np.cumsum(nbytes + outside > budget_bytes)))
+            priority[(offsets < 0) & (over[last + 1] > over[first])] *= 3
     return ArenaPlan(0, {})
