@@ -14,7 +14,7 @@ demo: $(READY)
 	$(BIN)/python benchmarks/training.py resnet50 planned:0.4 --rounds 3 --verbose
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

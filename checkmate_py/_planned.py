@@ -75,8 +75,7 @@ class PlannedForward:
         return type(self), (self.module, self.planner, self.own_forward)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedForward":
-        planner = copy.copy(self.planner)
-        planner.schedules = list(planner.schedules)
+        planner = self.planner.copy()
         return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +120,10 @@ class PlannedForward:
         options = self.planner.options
         case = Case.of(type(self.module).__name__, trace, arguments, call, options.exact, options.arena)
         self.arena.clear()
-        schedule = self.planner.schedule_for(case)
+        kind = case.graph.device.type
+        autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
+        flags = (*(m.training for m in self.module.modules()), *(p.requires_grad for p in self.module.parameters()))
+        schedule = self.planner.schedule_for(case, (kind, autocast, flags))
         return _Ready([_program(case, schedule, steps) for steps in schedule.step_lists], case.returned, schedule)
 
 

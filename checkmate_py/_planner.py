@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -62,30 +63,45 @@ class Planner:
     def __init__(self, options: Options, loaded: Schedule | None = None) -> None:
         self.options, self.loaded = options, loaded
         self.schedules = [loaded] if loaded else []
-        self._loaded_has_matched = False
+        self._modes: dict[int, set[Hashable]] = {}  # those in which each schedule, by its number, has served
 
-    def schedule_for(self, case: Case) -> Schedule:
+    def copy(self) -> "Planner":
+        twin = Planner(self.options, self.loaded)
+        twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
+        return twin
+
+    def schedule_for(self, case: Case, mode: Hashable) -> Schedule:
+        """`mode` stands for all that changes the graph, but for the inputs."""
+        schedule = self._find(case, mode)
+        if all(schedule is not known for known in self.schedules):
+            self.schedules.append(schedule)
+        self._modes.setdefault(next(at for at, s in enumerate(self.schedules) if s is schedule), set()).add(mode)
+        return schedule
+
+    def _larger(self, case: Case, mode: Hashable) -> Schedule | None:
+        """One for the same model at a larger shape. A size of one can take other ops, and keeps that budget."""
+        alike = (s for at, s in enumerate(self.schedules) if mode in self._modes.get(at, ()) and case.is_covered_by(s))
+        return next((s for s in alike if s.weights_digest == case.weights_digest and _shapes(s) != _shapes(case)), None)
+
+    def _find(self, case: Case, mode: Hashable) -> Schedule:
         covering = [s for s in self.schedules if case.has_graph_of(s) and case.is_covered_by(s)]
-        self._loaded_has_matched |= bool(covering)
         for schedule in reversed(covering):
             if case.holds(schedule, self.options.settings.margin):
                 return schedule
         shapes = ", ".join(map(str, case.inputs))
         if covering:
             log.warning("The schedule does not hold for the inputs %s here. Solving again in its budget.", shapes)
-            schedule = self._repair(case, covering[0])
-        elif self.loaded:
-            self._check_loaded(case, self.loaded)
+            return self._repair(case, covering[0])
+        if larger := self._larger(case, mode):
             log.warning("The inputs %s take other ops than the schedule's. Solving again in its budget.", shapes)
-            schedule = self._repair(case, self.loaded)
-        else:
-            if self.schedules:
-                larger = any(map(case.has_graph_of, self.schedules))
-                why = "no schedule covers their shapes" if larger else "the graph has changed"
-                log.warning("Planning %s anew for the inputs %s: %s.", case.name, shapes, why)
-            schedule = make_schedule(case, self.options)
-        self.schedules.append(schedule)
-        return schedule
+            return self._repair(case, larger)
+        if self.loaded:
+            raise _mismatch(case, self.loaded)
+        if self.schedules:
+            known = any(map(case.has_graph_of, self.schedules))
+            why = "no schedule covers their shapes" if known else "the graph has changed"
+            log.warning("Planning %s anew for the inputs %s: %s.", case.name, shapes, why)
+        return make_schedule(case, self.options)
 
     def _repair(self, case: Case, schedule: Schedule) -> Schedule:
         try:
@@ -95,26 +111,26 @@ class Planner:
                 raise
         return make_schedule(case, self.options)  # the least memory is higher at this shape
 
-    def _check_loaded(self, case: Case, schedule: Schedule) -> None:
-        """Refuse, unless this is the same model on a smaller shape, where a batch of one may take other ops."""
-        planned, given = (", ".join(map(str, inputs)) for inputs in (schedule.inputs, case.inputs))
-        if schedule.device_type != case.graph.device.type:
-            raise CheckmateError(
-                f"The schedule was planned for the device type {brief(schedule.device_type)}, and the model runs on "
-                f"'{case.graph.device.type}'. Move the model, or plan again on this device."
-            )
-        same_weights = schedule.weights_digest == case.weights_digest
-        if same_weights and not case.is_covered_by(schedule):
-            raise CheckmateError(
-                f"The schedule covers input shapes up to {planned}, and this call has {given}. "
-                "Plan again for the largest shape, or pass a budget instead of a schedule."
-            )
-        smaller = [spec.shape for spec in schedule.inputs] != [spec.shape for spec in case.inputs]
-        if not (same_weights and smaller and self._loaded_has_matched):
-            cause = (
-                "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
-            )
-            raise CheckmateError(
-                f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for {cause}: its "
-                f"graph is not that of this {case.name}. Plan again for this model, or pass a budget instead."
-            )
+
+def _shapes(owner: Case | Schedule) -> list[tuple[int, ...]]:
+    return [spec.shape for spec in owner.inputs]
+
+
+def _mismatch(case: Case, schedule: Schedule) -> CheckmateError:
+    planned, given = (", ".join(map(str, inputs)) for inputs in (schedule.inputs, case.inputs))
+    if schedule.device_type != case.graph.device.type:
+        return CheckmateError(
+            f"The schedule was planned for the device type {brief(schedule.device_type)}, and the model runs on "
+            f"'{case.graph.device.type}'. Move the model, or plan again on this device."
+        )
+    same_weights = schedule.weights_digest == case.weights_digest
+    if same_weights and not case.is_covered_by(schedule):
+        return CheckmateError(
+            f"The schedule covers input shapes up to {planned}, and this call has {given}. "
+            "Plan again for the largest shape, or pass a budget instead of a schedule."
+        )
+    cause = "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
+    return CheckmateError(
+        f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for {cause}: its "
+        f"graph is not that of this {case.name}. Plan again for this model, or pass a budget instead."
+    )

@@ -33,10 +33,24 @@ _LOGGER_METHODS = ("debug", "info", "warning", "error", "exception", "log", "war
 # Dynamo
 
 
+@contextlib.contextmanager
+def _configured(config: Any, **settings: Any) -> Iterator[None]:
+    """`config.patch` does the same, but leaves a context variable behind at every call."""
+    before = {name: getattr(config, name) for name in settings}
+    try:
+        for name, value in settings.items():
+            setattr(config, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(config, name, value)
+
+
 def dynamo_settings() -> Any:
     """A context in which models are traced. The user's own settings come back when it ends."""
     methods = {getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name)}
-    return torch._dynamo.config.patch(
+    return _configured(
+        torch._dynamo.config,
         ignore_logger_methods=methods | set(torch._dynamo.config.ignore_logger_methods),
         skip_nnmodule_hook_guards=False,  # a hook that is added later must be noticed
         specialize_float=True,
@@ -50,7 +64,7 @@ def dynamo_settings() -> Any:
 
 def compile_budget(share: float) -> Any:
     """A context in which torch.compile saves this share of the activations."""
-    return torch._functorch.config.patch(activation_memory_budget=share)
+    return _configured(torch._functorch.config, activation_memory_budget=share)
 
 
 def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:

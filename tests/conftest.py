@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin, and would starve the other worker's
+    os.environ["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // 2, 1))
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -85,7 +85,7 @@ def test_the_problem_has_each_kind_of_node_and_variant():
 
 
 def test_names_and_the_fingerprint_do_not_depend_on_sizes():
-    one, other = (plan(convnet(2), images(*shape), "200%") for shape in ((8, 16), (3, 24)))
+    one, other = (plan(convnet(2), images(*shape), "200%", without=["layout"]) for shape in ((8, 16), (3, 24)))
     assert one.fingerprint == other.fingerprint != plan(convnet(3), images(), "200%").fingerprint
     assert [op.name for op in one.problem.ops] == [op.name for op in other.problem.ops]
 

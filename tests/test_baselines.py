@@ -172,7 +172,8 @@ def test_gist_uses_every_encoding_and_recomputes_nothing():
     problem = cm.extract(Scored(convnet(3, dropout=0.2)), (images(),))
     gist = cm.solve(problem, "min", solver="gist")
     ran = dict(gist.steps)
-    assert len(ran) == len(gist.steps) == len(problem.ops)
+    assert len(ran) == len(gist.steps)
+    assert ran.keys() >= {op.name for op in problem.ops if not op.name.endswith(".unpack")}  # dropout reads its bits
     assert [variant[:9] for op, variant in gist.steps if op.startswith("threshold") and "." not in op] == [
         "from-bits"
     ] * 3

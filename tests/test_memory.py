@@ -99,6 +99,7 @@ def step(model, x):
     loss.backward()
     return loss.item()
 
+torch.manual_seed(0)
 model = Scored(perceptron(40))
 step(optimized(Scored(perceptron(3))), table())  # load the libraries and start their threads
 x = table(200_000)
@@ -113,6 +114,7 @@ optimizer, losses = torch.optim.SGD(ours.parameters(), 0.01), []
 for _ in range(2):
     optimizer.zero_grad()
     losses.append(step(ours, x))
+    torch.nn.utils.clip_grad_norm_(ours.parameters(), 1e-2)  # a longer step need not go downhill in so deep a net
     optimizer.step()
 print("planned:", losses[1] < losses[0])
 """

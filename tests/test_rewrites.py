@@ -188,6 +188,5 @@ def test_the_solver_takes_a_norms_output_where_that_saves_time(monkeypatch, empt
     monkeypatch.setattr("checkmate_py._device.Cpu.time_s", lambda self, work: 1.0)
     model = Scored(nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16)))))
     schedule = cm.plan(model, (torch.randn(4096, 16),), budget="70%", time_limit=2)
-    assert "from-output" in dict(schedule.steps).values()
-    assert schedule.safe_steps
-    assert "from-output" not in {variant for _, variant in schedule.safe_steps}
+    uses = [any(variant.startswith("from-output") for _, variant in steps) for steps in schedule.step_lists]
+    assert uses == [True, False]
