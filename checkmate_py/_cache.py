@@ -41,7 +41,7 @@ def read(kind: str, key: str) -> Any:
 def write(kind: str, key: str, data: Any) -> None:
     try:
         (_folder() / kind).mkdir(parents=True, exist_ok=True)
-        write_data(_folder() / kind / f"{key}.json", {"checksum": digest(key, data), "data": data})
+        write_data(_folder() / kind / f"{key}.json", {"checksum": digest(key, data), "data": data}, durable=False)
     except (OSError, CheckmateError):
         _warn_unwritable()
 

@@ -119,33 +119,34 @@ def _check_pickle_nesting(data: Any, most_items: int) -> None:
     raise CheckmateError(_TOO_DEEP)
 
 
-def write_data(path: PathLike, data: Any) -> None:
+def write_data(path: PathLike, data: Any, durable: bool = True) -> None:
     """Write a pickle if the name ends in .pkl, and JSON otherwise."""
     if _as_path(path).suffix.lower() == ".pkl":
-        write_bytes(path, pickle.dumps(data, protocol=4))
+        write_bytes(path, pickle.dumps(data, protocol=4), durable)
     else:
-        write_bytes(path, json.dumps(data, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+        write_bytes(path, json.dumps(data, allow_nan=False, separators=(",", ":")).encode() + b"\n", durable)
 
 
-def write_bytes(path: PathLike, raw: bytes) -> None:
+def write_bytes(path: PathLike, raw: bytes, durable: bool = True) -> None:
     """A failure leaves an existing file whole."""
     path = _as_path(path)
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_bytes(raw)
         else:
-            _replace(path.resolve(), raw)
+            _replace(path.resolve(), raw, durable)
     except OSError as error:
         raise CheckmateError(f"Cannot write {path}: {error.strerror}.") from error
 
 
-def _replace(path: Path, raw: bytes) -> None:
+def _replace(path: Path, raw: bytes, durable: bool) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             file.write(raw)
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, draft)
         draft.replace(path)

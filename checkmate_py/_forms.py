@@ -5,10 +5,12 @@ from collections.abc import Collection
 from . import _torch_private as private
 from ._graph import Call, Graph, Node, Value
 from ._ops import is_pointwise
-from ._profile import CLEAR_WIN, Profiler
+from ._profile import Profiler
 from ._progress import progress_bar
 from ._rewrites import LAYOUT, LOSS_HEAD, Form, layout, loss_head, rewrite
 from ._variants import with_variants
+
+_LAYOUT_WIN = 0.03  # for each op, and again for all together
 
 
 def lean_form(graph: Graph, without: Collection[str]) -> Form:
@@ -57,7 +59,7 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
         for name in compared:
             groups = [[c for c in nodes[name].calls if c.family in families and not c.frugal] for nodes in both]
             plain, last = _best_s(profiler, both[0][name], groups) if all(groups) else (0.0, 0.0)
-            gain_s[name], total_s = plain - last * (1 + CLEAR_WIN), total_s + plain
+            gain_s[name], total_s = plain - last * (1 + _LAYOUT_WIN), total_s + plain
             bar.update()
 
     rates: dict[int, float] = {}
@@ -72,4 +74,4 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
         return rates[size] * value.nbytes
 
     sites, saved_s = layout.best_sites(graph, gain_s, copy_s)
-    return sites if saved_s > CLEAR_WIN * total_s else []
+    return sites if saved_s > _LAYOUT_WIN * total_s else []

@@ -18,6 +18,7 @@ from ._search import Options, new_schedule
 
 log = logging.getLogger("checkmate_py")
 
+_REPAIR_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
 AUTO_MARGIN = 0.1
 _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
 
@@ -104,8 +105,10 @@ class Planner:
         return make_schedule(case, self.options)
 
     def _repair(self, case: Case, schedule: Schedule) -> Schedule:
+        settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * _REPAIR_SHARE)
+        budget = Budget("bytes", schedule.budget_bytes)
         try:
-            return make_schedule(case, replace(self.options, budget=Budget("bytes", schedule.budget_bytes)))
+            return make_schedule(case, replace(self.options, budget=budget, settings=settings))
         except BudgetTooSmall:
             if self.loaded or self.options.budget.kind not in ("min", "low"):
                 raise

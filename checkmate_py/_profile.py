@@ -21,12 +21,12 @@ from ._graph import Call, Layout, Node, Ref, Value, map_leaves
 
 log = logging.getLogger("checkmate_py")
 
-CLEAR_WIN = 0.03  # a variant must win by this share to count as faster than eager's. Less than that is noise
+CLEAR_WIN = 0.05  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
 _MOST_REPEATS = 5
 _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
-_HOPELESS = 2.0  # a call this many times slower than the best is not timed again
+_CLOSE, _CLOSE_REPEATS = 1.35, 3  # calls this near the best are told apart by more runs
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
 _CACHE_BYTES = 2**25
 _NOISE_BLOCK = 65_521
@@ -145,9 +145,10 @@ class Profiler:
         times: dict[int, list[float]] = {at: [] for at in steps}
         for repeat in range(_MOST_REPEATS):
             best = min((min(seen) for seen in times.values() if seen), default=0.0)
+            close = [at for at, seen in times.items() if not seen or min(seen) <= _CLOSE * best]
             for at, seen in times.items():
-                settled = repeat >= _LEAST_REPEATS and sum(seen) > _ENOUGH_S
-                if not settled and not (seen and min(seen) > max(_HOPELESS * best, _ENOUGH_S)):
+                wanted = 1 if at not in close else _CLOSE_REPEATS if len(close) > 1 else _LEAST_REPEATS
+                if repeat < wanted or sum(seen) < _ENOUGH_S:
                     if touched_bytes >= _CACHE_BYTES // 4:
                         self._evictor.sum()
                     seen.append(self._backend.time_s(steps[at]))

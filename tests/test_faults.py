@@ -94,7 +94,7 @@ def test_memory_is_flat_over_a_thousand_steps():
             isinstance(item, torch.UntypedStorage) or type(item) is torch.Tensor for item in gc.get_objects()
         )
 
-    _, before, after = steps(10), steps(10), steps(1000)
+    before, after = steps(300), steps(1000)  # the first steps fill small caches of Python and torch
     assert after[0] - before[0] < 500
     assert after[1] <= before[1]
     assert memory_of(lambda: steps(50))[1] == 0

@@ -300,8 +300,9 @@ def test_fifty_lengths_take_few_solves_and_stay_within_the_budget():
     layers = [nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) for _ in range(2)]
     lengths = [60, *random.Random(0).sample(range(1, 60), 49)]
     batches = [torch.randn(3, length, 8) for length in lengths]
-    ours = assert_trains_as_eager(nn.Sequential(*layers), lambda m: train(m, batches), budget="70%")
-    assert len(cm.schedules(ours)) <= 3
+    model = Lambda(lambda self, x: self.net(x)[:, 0:, :], net=nn.Sequential(*layers))
+    ours = assert_trains_as_eager(model, lambda m: train(m, batches), budget="70%")
+    assert len(cm.schedules(ours)) <= 2  # a length of one takes other ops
     assert all(cm.verify(ours, batch).peak_bytes <= cm.schedules(ours)[0].budget_bytes for batch in batches[::12])
 
 

@@ -77,6 +77,8 @@ class Recorder(private.TorchDispatchMode):
             return self._ask(op, args, kwargs)
         lifted = op is aten.lift_fresh.default and not isinstance(args[0], private.FakeTensor)
         op = aten.lift_fresh_copy.default if lifted else op
+        if op is aten.slice_backward.default and _is_whole_slice(*args):
+            op, args = aten.alias.default, args[:1]
         if _is_view(op):
             with private.enable_python_dispatcher():
                 return self._view(op, args, kwargs)
@@ -141,6 +143,11 @@ class Recorder(private.TorchDispatchMode):
 def _returns_tensors_or_nothing(op: Any) -> bool:
     returns = private.schema(op).returns
     return not returns or any("Tensor" in str(entry.type) for entry in returns)
+
+
+def _is_whole_slice(grad: torch.Tensor, sizes: Any, dim: int, *_: Any) -> bool:
+    """Eager leaves out a slice such as [0:], and indexing with symbolic sizes does not. The graphs must agree."""
+    return bool(plain(grad.shape[dim]) == plain(sizes[dim]))
 
 
 def _is_view(op: Any) -> bool:
