@@ -120,3 +120,8 @@ def test_the_arena_counts_toward_the_budget_and_is_kept(budget, device):
     assert left == 0
     assert later_peak == pytest.approx(verdict.peak_bytes - ours.forward.latest.programs[0].arena_bytes, abs=4096)
     assert budget == "min" or later_peak <= verdict.peak_bytes - 2 * x.nbytes
+
+
+def test_a_value_that_backward_reads_is_not_overwritten_in_the_default_order():
+    problem = cm.extract(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.SiLU(inplace=True)), table())
+    assert ("silu_1", "default") in cm.share_buffers(problem).steps

@@ -7,7 +7,7 @@ from models import Lambda, captured
 from torch import nn
 
 from checkmate_py._execute.codegen import standalone
-from checkmate_py._variants import PROVIDERS
+from checkmate_py._variants import PROVIDERS, norm_kernels
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -147,6 +147,7 @@ def check(got, want, exact):
 def test_variants_compute_what_eager_computes(provider, dtype, device):
     family, names = PROVIDERS[provider].family, set()
     offered = family != "compiled" or (dtype, device) == (torch.float32, "cpu")
+    offered &= provider != "dropout_from_bits" or device == "cpu"
     for model, shape in EXAMPLES[provider]:
         case, inputs = captured(model.to(device, dtype), torch.randn(shape, device=device).to(dtype))
         graph, values, compared = case.shaped({}), {}, set()
@@ -171,3 +172,9 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
         assert bool(compared & {family, "from-input"}) == offered, f"{provider} on {model}"
         names |= compared
     assert names >= NAMES.get(provider, set())
+
+
+def test_compiled_kernels_leave_storages_resizable():
+    x, bias = torch.randn(4, 3, 5), torch.randn(3)
+    norm_kernels.backward_from_output(x, x, None, bias, torch.ones(3), torch.empty_like(x))
+    assert x.untyped_storage().resizable() and bias.untyped_storage().resizable()

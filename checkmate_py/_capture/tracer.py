@@ -174,6 +174,6 @@ class _Interpreter(fx.Interpreter):
 
 def _module_name(path: str) -> str:
     """`layer1.0.conv1` from Dynamo's source text, such as `getattr(L['forward'].__self__.layer1, '0').conv1`."""
-    words = re.findall(r"\w+", path)
+    words = [quoted or word for quoted, word in re.findall(r"'([^']*)'|(\w+)", path)]
     noise = {"getattr", "L", "G", "forward", "__self__", "self", "_modules", "__dict__"}
     return ".".join(word for word in words if word not in noise)

@@ -57,11 +57,13 @@ def longest_path_first(problem: Problem, outputs: Collection[str] | None = None)
     needs, steps = nx.DiGraph(), dict[int, Step]()
     maker: dict[str, int] = {}
     readers: dict[str, list[int]] = {}
+    last_read = {value: at for at, op in enumerate(problem.ops) if not op.optional for value in op.variants[0].inputs}
+    last_read |= dict.fromkeys(problem.results, len(problem.ops))
     for at, op in enumerate(problem.ops):
         ready = [v for v in op.variants if all(value in maker for value in v.inputs)]
         if op.optional or not ready:
             continue
-        variant = ready[0]
+        variant = next((v for v in ready if last_read.get(v.overwrites or "", at) <= at), ready[0])
         steps[at] = op.name, variant.name
         needs.add_node(at)
         needs.add_edges_from((at, maker[value]) for value in variant.inputs)

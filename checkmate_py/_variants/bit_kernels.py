@@ -8,17 +8,13 @@ import torch
 from torch import Tensor
 
 from .._graph import Layout
-from .bits import flat
+from .arrays import flat_array
 
 _kernel = numba.njit(cache=True, nogil=True)
 
 
 def applies_to(layout: Layout) -> bool:
     return layout.device.type == "cpu" and layout.dtype in (torch.float32, torch.float64)
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return flat(tensor).detach().numpy()
 
 
 @_kernel
@@ -32,8 +28,8 @@ def _pack(x: Any, bits: Any, bounded: bool, low: float, high: float) -> None:
 
 
 def pack(tensor: Tensor, bits: Tensor, low: float | None = None, high: float | None = None) -> None:
-    x = _array(tensor)
-    _pack(x, _array(bits), low is not None, x.dtype.type(low or 0), x.dtype.type(np.nan if high is None else high))
+    x = flat_array(tensor)
+    _pack(x, flat_array(bits), low is not None, x.dtype.type(low or 0), x.dtype.type(np.nan if high is None else high))
 
 
 @_kernel
@@ -45,8 +41,8 @@ def _unpack(bits: Any, out: Any, on: float, off: float) -> None:
 
 
 def unpack(bits: Tensor, out: Tensor, factor: float = 1) -> None:
-    into = _array(out)
-    _unpack(_array(bits), into, into.dtype.type(factor), into.dtype.type(0))
+    into = flat_array(out)
+    _unpack(flat_array(bits), into, into.dtype.type(factor), into.dtype.type(0))
 
 
 @_kernel
@@ -62,8 +58,8 @@ def _scale(x: Any, bits: Any, out: Any, on: float, off: float, blocks: bool) -> 
 
 
 def _apply(x: Tensor, bits: Tensor, out: Tensor, on: float, off: float, blocks: bool) -> None:
-    source, into = None if x.data_ptr() == out.data_ptr() else _array(x), _array(out)
-    _scale(source, _array(bits), into, into.dtype.type(on), into.dtype.type(off), blocks)
+    source, into = None if x.data_ptr() == out.data_ptr() else flat_array(x), flat_array(out)
+    _scale(source, flat_array(bits), into, into.dtype.type(on), into.dtype.type(off), blocks)
 
 
 def mask(grad: Tensor, bits: Tensor, out: Tensor, slope: float | None = None) -> None:

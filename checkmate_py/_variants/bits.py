@@ -16,12 +16,8 @@ def packed_length(numel: int) -> int:
     return -(-numel // 8)
 
 
-def flat(tensor: Tensor) -> Tensor:
-    return tensor.as_strided((tensor.numel(),), (1,))
-
-
 def _planes(tensor: Tensor) -> tuple[Tensor, ...]:
-    return flat(tensor).split(packed_length(tensor.numel()))
+    return tensor.as_strided((tensor.numel(),), (1,)).split(packed_length(tensor.numel()))
 
 
 def pack(tensor: Tensor, bits: Tensor, low: float | None = None, high: float | None = None) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._graph import Layout
-from .bits import flat
+from .arrays import flat_array
 
 _RUN = 256
 
@@ -28,7 +28,7 @@ def _matrix(tensor: Tensor) -> tuple[np.ndarray, bool]:
     """Rows that each hold one channel of a sample or, if the flag is set, every channel at one place."""
     channels, space = tensor.shape[1], tensor[0, 0].numel()
     across = space == 1 or not tensor.is_contiguous()
-    return flat(tensor).detach().numpy().reshape(-1, channels if across else space), across
+    return flat_array(tensor).reshape(-1, channels if across else space), across
 
 
 @numba.njit(cache=True, nogil=True, fastmath={"contract"})
@@ -66,9 +66,9 @@ def _add_along(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products: 
 def _sums(a: Tensor, b: Tensor, a_shift: Tensor, b_shift: Tensor) -> Tensor:
     """For each channel, the sums of a and of (a - a_shift) * (b - b_shift). The shifts prevent cancellation."""
     (left, across), (right, _) = _matrix(a), _matrix(b)
-    shifts = (shift.detach().contiguous().numpy() for shift in (a_shift, b_shift))
+    shifts = (flat_array(shift.contiguous()) for shift in (a_shift, b_shift))
     sums = a.new_zeros((2, a.shape[1]), dtype=torch.float64)
-    (_add_across if across else _add_along)(left, right, *shifts, *sums.numpy())
+    (_add_across if across else _add_along)(left, right, *shifts, *map(flat_array, sums))
     return sums
 
 
@@ -93,7 +93,7 @@ def _combine(first: Tensor, second: Tensor | None, out: Tensor, *factors: Tensor
     into, across = _matrix(out)
     one = None if first.data_ptr() == out.data_ptr() else _matrix(first)[0]
     other = None if second is None else _matrix(second)[0]
-    table = torch.stack((factors * 2)[:4]).float().detach().numpy()
+    table = flat_array(torch.stack((factors * 2)[:4]).float()).reshape(4, -1)
     _mix(one, other, into, across, table)
 
 
