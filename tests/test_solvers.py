@@ -8,6 +8,7 @@ import checkmate_py as cm
 from checkmate_py._problem import problem_from_data
 from checkmate_py._solvers import SOLVERS, eager_cost
 from checkmate_py._solvers.cut_bound import choose_cuts, cut_bound
+from checkmate_py._solvers.hasten import hasten_results
 from checkmate_py._solvers.index import Index
 from checkmate_py._solvers.local_search import Search, compile_search
 from checkmate_py._solvers.seeds import best_seed
@@ -213,3 +214,11 @@ def test_families_are_told_by_their_shape_where_a_problem_names_none():
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_recomputation_can_be_switched_off(solver):
     assert len(cm.solve(chain(6), "min", solver=solver, without=["recompute"], time_limit=0.2).steps) == 12
+
+
+def test_results_are_made_as_early_as_the_budget_allows():
+    reads = {"a": "", "b": "a", "c": "b", "d": "c", "w": "a"}
+    ops = [{"name": name, "once": True, "variants": [variant("v", inputs, name)]} for name, inputs in reads.items()]
+    for size, budget, order in ((1, 30, "abwcd"), (25, 45, "abwcd"), (25, 44, "abcdw")):
+        index = Index(problem_from_data(problem_data(dict.fromkeys("abc", 10) | {"d": 0, "w": size}, ["d", "w"], ops)))
+        assert "".join(op for op, _ in index.steps(hasten_results(index, list(range(5)), budget))) == order

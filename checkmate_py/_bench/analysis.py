@@ -1,6 +1,6 @@
 """What a schedule does, worked out for people: memory by kind, by module, at the peak and at the floor."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -50,7 +50,7 @@ class Analysis:
         return memory
 
     def modules(self) -> dict[str, ModuleRow]:
-        rows: dict[str, ModuleRow] = defaultdict(ModuleRow)
+        rows = {op.module or NO_MODULE: ModuleRow() for op in self.schedule.problem.ops}
         for (op, variant), again in zip(self.ran, self.is_again, strict=True):
             row, name = rows[op.module or NO_MODULE], short_name(op.name)
             row.recomputed.update([name] * again)

@@ -21,8 +21,9 @@ _STYLE = """
 .checkmate img { max-width: 100%; }
 .checkmate table { border-collapse: collapse; }
 .checkmate th, .checkmate td { padding: 3px 14px 3px 0; text-align: left; vertical-align: top; }
-.checkmate td { border-top: 1px solid #8884; overflow-wrap: anywhere; min-width: 5em; }
-.checkmate th { white-space: nowrap; }
+.checkmate td { border-top: 1px solid #8884; }
+.checkmate h1 { font-size: 1.5em; }
+.checkmate th, .checkmate td:first-child { white-space: nowrap; }
 """
 
 

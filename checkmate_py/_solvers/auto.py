@@ -9,6 +9,7 @@ from .blocks import plan_by_blocks
 from .bounds import least_peak, least_time
 from .cut_bound import choose_cuts, cut_bound
 from .floor import least_memory
+from .hasten import hasten_results
 from .index import Plan
 from .local_search import Search
 from .plans import fastest, keep_all, leanest, swap_variants
@@ -42,6 +43,8 @@ def auto(task: Task) -> Outcome:
         run.offer(task.floor())
     if run.plan is not None and not run.is_closed:
         run.improve()
+    if run.plan and task.fits(run.plan):
+        run.plan = hasten_results(task.index, run.plan, task.budget_bytes)
     return Outcome(run.plan, lower_bound=run.bound)
 
 
