@@ -46,7 +46,8 @@ class Cpu:
         """The most that `work` holds beyond what was there before."""
         if not private.profiler_is_on():
             return max(accumulate(private.cpu_allocations(work), initial=0))
-        with ThreadPoolExecutor(1) as other_thread:  # profilers do not nest
+        # Profilers do not nest. A new thread takes on torch's thread count, and so its workspaces, when asked for it.
+        with ThreadPoolExecutor(1, initializer=torch.get_num_threads) as other_thread:
             return other_thread.submit(self.peak_bytes, work).result()
 
     def block_bytes(self, nbytes: int) -> int:

@@ -199,10 +199,10 @@ def test_damaged_cache_entries_are_rebuilt(empty_cache, damage):
     def workspaces(schedule):
         return [v.workspace for op in schedule.problem.ops for v in op.variants]
 
-    first = plan(perceptron(4), table())
+    first = plan(perceptron(4), table(), exact=True)
     for entry in empty_cache.rglob("*.json"):
         entry.write_text(damage(entry.read_text()))
-    assert workspaces(plan(perceptron(4), table())) == workspaces(first)
+    assert workspaces(plan(perceptron(4), table(), exact=True)) == workspaces(first)
     assert all(json.loads(entry.read_text()) for entry in empty_cache.rglob("*.json"))
 
 

@@ -169,14 +169,14 @@ def test_a_value_that_many_layers_read_does_not_prevent_a_cut():
 
 
 def test_gist_uses_every_encoding_and_recomputes_nothing():
-    problem = cm.extract(Scored(convnet(3, dropout=0.2)), (images(),))
+    problem = cm.extract(Scored(convnet(8, dropout=0.2)), (images(),))
     gist = cm.solve(problem, "min", solver="gist")
     ran = dict(gist.steps)
     assert len(ran) == len(gist.steps)
     assert ran.keys() >= {op.name for op in problem.ops if not op.name.endswith(".unpack")}  # dropout reads its bits
     assert [variant[:9] for op, variant in gist.steps if op.startswith("threshold") and "." not in op] == [
         "from-bits"
-    ] * 3
+    ] * 8
     assert ran["max_pool2d_with_indices_backward_1"] == "shape-only"
     assert gist.peak_bytes < 0.7 * cm.solve(problem, "min", solver="keep-all").peak_bytes
     assert cm.solve(problem, gist.peak_bytes, solver="gist+checkmate", time_limit=1).time <= gist.time

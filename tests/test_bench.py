@@ -23,7 +23,7 @@ HOSTILE = "=1+1 <script>document.title='run'</script> $\\x$"
 
 def test_a_comparison_has_a_cell_for_each_solver_and_budget(empty_cache, tmp_path):
     problem = dataclasses.replace(chain(12), name=HOSTILE)
-    found = cm.compare(problem, budgets=["100%", 900, 250], solvers=["auto", "rotor", "keep-all"], time_limit=1, jobs=2)
+    found = cm.compare(problem, budgets=["100%", 900, 250], solvers=["auto", "rotor", "keep-all"], work=300, jobs=2)
     cells = {(cell.method, cell.budget_bytes): cell for cell in found.cells}
     assert len(cells) == 9
     assert cells["auto", 900].time_share == 28 / 24 == pytest.approx(cells["auto", 900].lower_bound_share, rel=1e-5)

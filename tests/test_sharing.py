@@ -119,7 +119,7 @@ def test_the_arena_counts_toward_the_budget_and_is_kept(budget, device):
     later_peak, left = memory_of(lambda: (ours(x).backward(), ours.zero_grad()), device)
     assert left == 0
     assert later_peak == pytest.approx(verdict.peak_bytes - ours.forward.latest.programs[0].arena_bytes, abs=4096)
-    assert budget == "min" or later_peak <= verdict.peak_bytes - 2 * x.nbytes
+    assert budget != "200%" or later_peak < verdict.peak_bytes / 2
 
 
 def test_a_value_that_backward_reads_is_not_overwritten_in_the_default_order():

@@ -1,6 +1,7 @@
 """The commands that study problems and schedules. Torch is loaded only for a model."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ def compare_solvers(options: argparse.Namespace) -> int:
         jobs=options.jobs,
         **solver_options(options),
     )
+    if is_file:
+        comparison = replace(comparison, name=Path(options.model).stem)
     print(comparison)
     for path in options.output:
         comparison.save(path)
