@@ -105,8 +105,8 @@ def models() -> None:
 
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     for name, model, x in (
-        ("densenet121", torchvision.models.densenet121(), torch.randn(8, 3, 224, 224)),
-        ("densenet201", torchvision.models.densenet201(), torch.randn(8, 3, 224, 224)),
+        ("densenet121", torchvision.models.densenet121(), torch.randn(4, 3, 128, 128)),
+        ("densenet201", torchvision.models.densenet201(), torch.randn(4, 3, 128, 128)),
         ("transformer48", torch.nn.TransformerEncoder(layer, 48), torch.randn(4, 256, 128)),
     ):
         problem = cm.extract(model, (x,))

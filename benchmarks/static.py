@@ -1,6 +1,6 @@
-"""Savings that need no recomputation, on ResNet-50.
+"""Savings that need no recomputation.
 
-python benchmarks/static.py freeze     # inference, beside eager under no_grad
+python benchmarks/static.py freeze     # ResNet-50, beside eager under no_grad
 python benchmarks/static.py sharing    # offsets and buffers against the liveness peak, on the schedules in data/
 python benchmarks/static.py arena      # page faults and step time with and without an arena, with glibc's defaults
 """
@@ -47,7 +47,7 @@ def sharing(device: torch.device) -> None:
 
 
 def arena(device: torch.device) -> None:
-    for name in ("resnet50", "gpt2"):
+    for name in ("mobilenet_v2", "gpt2"):
         model, inputs = workloads.WORKLOADS[name][0](1)
         eager = Trainee(model.to(device), tuple(tensor.to(device) for tensor in inputs), {})
         trainees = {"eager": eager}

@@ -1,5 +1,6 @@
 """Makes a new schedule for a case: chooses among its forms, and has the solver work on each."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from ._budget import Budget, format_bytes, parse_budget, parse_size
@@ -15,6 +16,7 @@ from ._solvers import Settings, check_settings, could_fit, eager_cost, keep_vari
 
 _ARENA_MARGIN = 0.05  # room for the holes in an arena
 _HURRIED_S = 0.01
+_PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
 _UNDOING_SHARE = 0.2  # of the time limit
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
 
@@ -137,6 +139,8 @@ def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings:
 def _solve(case: Case, form: Form, budget: Budget, settings: Settings) -> Found:
     """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero."""
     whole, problem = case.problem(form), safe_problem(case, form)
+    if FOLD in form and (plain := _without_recomputation(problem, budget, settings)):
+        return Found(form, problem, plain)
     if whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
         return Found(form, problem, solve_with(problem, budget, settings))
     first, second = (
@@ -150,3 +154,14 @@ def _solve(case: Case, form: Form, budget: Budget, settings: Settings) -> Found:
         if better.time < safe.time * (1 - _UNDOING_GAIN):
             return Found(form, whole, better, safe.steps)
     return Found(form, problem, safe)
+
+
+def _without_recomputation(problem: Problem, budget: Budget, settings: Settings) -> Solution | None:
+    """Folding often makes room enough. It is taken if no schedule could be faster by more than timing noise."""
+    if budget.kind != "bytes" or "recompute" in settings.without:
+        return None
+    quick = replace(settings, time_limit=settings.time_limit * _PLAIN_SHARE, without=(*settings.without, "recompute"))
+    with contextlib.suppress(BudgetTooSmall):
+        solution = solve_with(problem, budget, quick)
+        return solution if solution.gap <= _PLAIN_GAP else None
+    return None
