@@ -25,12 +25,15 @@ def segmented(index: Index, plain: Plan) -> Iterator[Plan]:
     stored = list(accumulate(index.bytes_of(list(read_later & set(index.choices[c].outputs))) for c in plain[:turn]))
     if not stored or not stored[-1]:
         return
+    # Encodings are small, and a token that was dropped would have its op run again before the boundary.
+    kept = {v for c in plain if index.optional[index.choices[c].op] for v in index.choices[c].outputs}
+    kept |= {value for value in made if not index.sizes[value]}
     for count in sorted({round(count) for count in np.geomspace(2, max(2 * len(plain) ** 0.5, 2), 6)}):
         for shrinking in (False, True):
             cuts = _cuts(stored, crossing, count, shrinking)
             segment = np.searchsorted(cuts, np.arange(turn + 1), side="right")
             inner = {v for v, at in made.items() if at < turn and segment[at] == segment[last_read.get(v, at)]}
-            if (plan := _with_dropped(index, plain, turn, inner)) is not None:
+            if (plan := _with_dropped(index, plain, turn, inner - kept)) is not None:
                 yield plan
 
 
