@@ -67,7 +67,7 @@ def arena(device: torch.device) -> None:
                 trainee.step()
                 cost = f"{format_bytes(torch.cuda.max_memory_reserved())} reserved"
             print(
-                f"{name:10}{label:9}step {format_seconds(times[label])} x{times[label] / times['eager']:.2f}  {cost}",
+                f"{name:14}{label:9}step {format_seconds(times[label])} x{times[label] / times['eager']:.2f}  {cost}",
                 flush=True,
             )
 
