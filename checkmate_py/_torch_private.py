@@ -25,6 +25,8 @@ __all__ = [
 
 MOST_TRACES = 128
 
+LIBRARY_PATH = torch._C.__file__
+
 TRACING_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 
 _LOGGER_METHODS = ("debug", "info", "warning", "error", "exception", "log", "warning_once", "info_once")

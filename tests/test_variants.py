@@ -1,5 +1,7 @@
 """Each variant against the op that it replaces, on the values of a real step."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from models import Lambda, captured
 from torch import nn
 
 from checkmate_py._execute.codegen import standalone
-from checkmate_py._variants import PROVIDERS, norm_kernels
+from checkmate_py._variants import PROVIDERS, norm_kernels, threads
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -178,3 +180,33 @@ def test_compiled_kernels_leave_storages_resizable():
     x, bias = torch.randn(4, 3, 5), torch.randn(3)
     norm_kernels.backward_from_output(x, x, None, bias, torch.ones(3), torch.empty_like(x))
     assert x.untyped_storage().resizable() and bias.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("thread_count", [1, 3])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_compiled_norm_in_parts_with_strided_vectors(thread_count, memory_format, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(thread_count)
+    x, grad = (torch.randn(7, 37, 83, 79).contiguous(memory_format=memory_format) + 3 for _ in range(2))
+    weight, bias, running_mean, running_var = (torch.rand(37, 4) + 0.5).unbind(1)
+    wide = [tensor.double().requires_grad_() for tensor in (x, weight, bias)]
+    running = running_mean.double(), running_var.double()
+    want = F.batch_norm(wide[0], *running, *wide[1:], training=True)
+    want.backward(grad.double())
+
+    out, of_x = torch.empty_like(x), torch.empty_like(x)
+    statistics = norm_kernels.forward(x, weight, bias, running_mean, running_var, 0.1, 1e-5, out)
+    of_parameters = norm_kernels.backward(grad, x, weight, *statistics, None, of_x)
+    got = out, running_mean, running_var, of_x, *of_parameters
+    for ours, theirs in zip(got, (want, *running, *(tensor.grad for tensor in wide)), strict=True):
+        assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max()
+    assert torch.get_num_threads() == thread_count
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_on_a_kernel_thread_reaches_the_caller(error):
+    def fail():
+        raise error
+
+    with pytest.raises(error):
+        threads.run_all([lambda: None, fail])

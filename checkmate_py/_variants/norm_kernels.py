@@ -1,8 +1,7 @@
-"""Batch norm for float32 on the CPU, compiled: one pass for the sums, and one for the result.
+"""Batch norm for float32 on the CPU, compiled. It can work in place.
 
-PyTorch's kernel for contiguous tensors sums without vector instructions. Its kernel for channels-last sums in single
-precision throughout, which moves a mean near zero by far more than rounding does. Here only a few numbers at a time
-are added in single precision, and those sums in double. These kernels use one core, and can work in place.
+This is the arithmetic on each channel's figures, around `norm_passes`. As a score of tiny torch ops it would cost
+half a millisecond a call.
 """
 
 from typing import Any
@@ -13,9 +12,10 @@ import torch
 from torch import Tensor
 
 from .._graph import Layout
-from .arrays import flat_array
+from .arrays import flat_array, vector
+from .norm_passes import channel_sums, combine, matrix, table
 
-_RUN = 256
+_per_channel = numba.njit(cache=True, nogil=True, error_model="numpy")
 
 
 def applies_to(*layouts: Layout) -> bool:
@@ -24,121 +24,114 @@ def applies_to(*layouts: Layout) -> bool:
     return dense and all(x.device.type == "cpu" and x.dtype == torch.float32 and x.same_order(first) for x in layouts)
 
 
-def _matrix(tensor: Tensor) -> tuple[np.ndarray, bool]:
-    """Rows that each hold one channel of a sample or, if the flag is set, every channel at one place."""
-    channels, space = tensor.shape[1], tensor[0, 0].numel()
-    across = space == 1 or not tensor.is_contiguous()
-    return flat_array(tensor).reshape(-1, channels if across else space), across
-
-
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
-def _add_across(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products: Any) -> None:
-    n = len(a) // 4
-    for r in range(n):  # a row from each quarter: four steady streams suit the prefetcher
-        a0, a1, a2, a3 = a[r], a[r + n], a[r + 2 * n], a[r + 3 * n]
-        b0, b1, b2, b3 = b[r], b[r + n], b[r + 2 * n], b[r + 3 * n]
-        for i in range(len(a0)):
-            p, q = a_shift[i], b_shift[i]
-            sums[i] += (a0[i] + a1[i]) + (a2[i] + a3[i])
-            first = (a0[i] - p) * (b0[i] - q) + (a1[i] - p) * (b1[i] - q)
-            products[i] += first + (a2[i] - p) * (b2[i] - q) + (a3[i] - p) * (b3[i] - q)
-    for r in range(4 * n, len(a)):
-        for i in range(len(sums)):
-            sums[i] += a[r, i]
-            products[i] += (a[r, i] - a_shift[i]) * (b[r, i] - b_shift[i])
-
-
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _add_along(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products: Any) -> None:
-    for r in range(len(a)):
-        k = r % len(sums)
-        p, q = a_shift[k], b_shift[k]
-        for start in range(0, a.shape[1], _RUN):
-            left, right = a[r][start : start + _RUN], b[r][start : start + _RUN]
-            total = product = np.float32(0)
-            for i in range(len(left)):
-                total += left[i]
-                product += (left[i] - p) * (right[i] - q)
-            sums[k] += total
-            products[k] += product
-
-
-def _sums(a: Tensor, b: Tensor, a_shift: Tensor, b_shift: Tensor) -> Tensor:
-    """For each channel, the sums of a and of (a - a_shift) * (b - b_shift). The shifts prevent cancellation."""
-    (left, across), (right, _) = _matrix(a), _matrix(b)
-    shifts = (flat_array(shift.contiguous()) for shift in (a_shift, b_shift))
-    sums = a.new_zeros((2, a.shape[1]), dtype=torch.float64)
-    (_add_across if across else _add_along)(left, right, *shifts, *map(flat_array, sums))
-    return sums
-
-
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
-def _mix(first: Any, second: Any, out: Any, across: bool, factors: Any) -> None:
-    """out = first * a + b + (second - mean) * c. `first` is None for `out` itself, so that the loop is vectorized."""
-    a, b, mean, c = factors[0], factors[1], factors[2], factors[3]
-    for row in range(len(out)):
-        into, k = out[row], row % len(a)
-        if across:
-            for i in range(len(into)):
-                y = (into[i] if first is None else first[row, i]) * a[i] + b[i]
-                into[i] = y if second is None else y + (second[row, i] - mean[i]) * c[i]
-        else:
-            a_k, b_k, mean_k, c_k = a[k], b[k], mean[k], c[k]
-            for i in range(len(into)):
-                y = (into[i] if first is None else first[row, i]) * a_k + b_k
-                into[i] = y if second is None else y + (second[row, i] - mean_k) * c_k
-
-
-def _combine(first: Tensor, second: Tensor | None, out: Tensor, *factors: Tensor) -> None:
-    into, across = _matrix(out)
-    one = None if first.data_ptr() == out.data_ptr() else _matrix(first)[0]
-    other = None if second is None else _matrix(second)[0]
-    table = flat_array(torch.stack((factors * 2)[:4]).float()).reshape(4, -1)
-    _mix(one, other, into, across, table)
+@_per_channel
+def _normalizing_factors(weight: Any, bias: Any, mean: Any, inverse_std: Any, factors: Any) -> None:
+    for k in range(len(mean)):
+        factors[0, k] = inverse_std[k] * weight[k] if len(weight) else inverse_std[k]
+        factors[1, k] = (bias[k] if len(bias) else 0) - np.float64(mean[k]) * factors[0, k]
 
 
 def normalize(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor, out: Tensor
 ) -> None:
-    scale = inverse_std if weight is None else inverse_std * weight
-    _combine(x, None, out, scale, -mean * scale if bias is None else torch.addcmul(bias, mean, scale, value=-1))
+    factors = table(x, 4, torch.float32)
+    _normalizing_factors(*map(vector, (weight, bias, mean, inverse_std)), factors)
+    combine(x, None, out, factors)
+
+
+@_per_channel
+def _guess_mean(x: Any, across: bool, space: int, place: int, mean: Any) -> None:
+    """The mean over the batch at one place. A running mean stays accurate in single precision."""
+    mean[:] = 0
+    for n in range(x.size // (space * len(mean))):
+        for k in range(len(mean)):
+            mean[k] += ((x[n * space + place, k] if across else x[n * len(mean) + k, place]) - mean[k]) / (n + 1)
+
+
+@_per_channel
+def _statistics(
+    sums: Any, count: int, momentum: float, eps: float, running_mean: Any, running_var: Any, mean: Any, inverse_std: Any
+) -> None:
+    """`mean` comes in as the guess that the sums were shifted by."""
+    for k in range(len(mean)):
+        exact_mean = sums[0, k] / count
+        variance = np.maximum(sums[1, k] / count - (exact_mean - mean[k]) ** 2, 0.0)
+        mean[k], inverse_std[k] = exact_mean, 1 / np.sqrt(variance + eps)
+        if len(running_mean):
+            running_mean[k] = momentum * exact_mean + (1 - momentum) * running_mean[k]
+        if len(running_var):
+            running_var[k] = momentum * variance * count / max(count - 1, 1) + (1 - momentum) * running_var[k]
 
 
 def forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     momentum: float, eps: float, out: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    count = x.numel() // x.shape[1]
-    middle: tuple[Any, ...] = (..., *(n // 2 for n in x.shape[2:]))
-    shift = x[middle].mean(0)
-    mean, square = _sums(x, x, shift, shift) / count
-    variance = (square - (mean - shift) ** 2).clamp_min_(0)
-    for running, now in ((running_mean, mean), (running_var, variance * (count / max(count - 1, 1)))):
-        if running is not None:
-            running.data.copy_(momentum * now + (1 - momentum) * running.double())  # as in eager, with no new version
-    statistics = mean.float(), (variance + eps).rsqrt_().float()
-    normalize(x, weight, bias, *statistics, out)
-    return statistics
+    channels, space, middle = x.shape[1], 1, 0
+    for size in x.shape[2:]:
+        space, middle = space * size, middle * size + size // 2
+    mean, inverse_std = x.new_empty(channels), x.new_empty(channels)
+    guess = flat_array(mean)
+    _guess_mean(*matrix(x), space, middle, guess)
+    sums = channel_sums(x, x, guess, guess)
+    running = vector(running_mean), vector(running_var)  # changed with no new version, as in eager
+    _statistics(sums, x.numel() // channels, float(momentum), float(eps), *running, guess, flat_array(inverse_std))
+    normalize(x, weight, bias, mean, inverse_std, out)
+    return mean, inverse_std
+
+
+@_per_channel
+def _gradient_factors(
+    sums: Any, count: int, training: bool, mean: Any, spread: Any, factors: Any, of_weight: Any, of_bias: Any
+) -> None:
+    """`spread` has what normalizes the deviations from `mean`, and what the layer scales a gradient by."""
+    for k in range(len(of_bias)):
+        total, product, inverse_std, scale = sums[0, k], sums[1, k], spread[0, k], spread[1, k]
+        of_weight[k], of_bias[k], factors[0, k] = product * inverse_std, total, scale
+        if training:
+            factors[1, k], factors[2, k] = -scale * total / count, mean[k]
+            factors[3, k] = -scale * inverse_std * inverse_std * product / count
+
+
+def _backward(
+    grad: Tensor, x: Tensor, mean: np.ndarray, spread: np.ndarray, training: bool, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    channels, factors = x.shape[1], table(x, 4, torch.float32)
+    no_shift = factors[0]  # still zero
+    sums = channel_sums(grad, x, no_shift, mean)
+    results = x.new_empty(channels), x.new_empty(channels)
+    _gradient_factors(sums, x.numel() // channels, training, mean, spread, factors, *map(flat_array, results))
+    if out is not None:
+        combine(grad, x if training else None, out, factors)
+    return results
+
+
+@_per_channel
+def _spread_of_input(weight: Any, saved: Any, training: bool, eps: float, spread: Any) -> None:
+    for k in range(len(saved)):
+        spread[0, k] = saved[k] if training else 1 / np.sqrt(saved[k] + eps)
+        spread[1, k] = spread[0, k] * (weight[k] if len(weight) else 1)
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, spread: Tensor, eps: float | None, out: Tensor | None
+    grad: Tensor, x: Tensor, weight: Tensor | None, mean: Tensor, saved: Tensor, eps: float | None, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`spread` is the saved inverse deviation or, if `eps` is given, the running variance of evaluation mode."""
-    count, inverse_std = x.numel() // x.shape[1], spread.double() if eps is None else (spread.double() + eps).rsqrt_()
-    total, product = _sums(grad, x, torch.zeros_like(mean), mean)
-    of_weight = product * inverse_std
-    scale = inverse_std if weight is None else inverse_std * weight
-    if out is not None and eps is None:
-        _combine(grad, x, out, scale, -scale * total / count, mean.double(), -scale * inverse_std * of_weight / count)
-    elif out is not None:
-        _combine(grad, None, out, scale, torch.zeros_like(scale))
-    return of_weight.float(), total.float()
+    """`saved` is the inverse deviation or, if `eps` is given, the running variance of evaluation mode."""
+    spread = table(x, 2, torch.float64)
+    _spread_of_input(vector(weight), vector(saved), eps is None, float(eps or 0), spread)
+    return _backward(grad, x, vector(mean), spread, eps is None, out)
+
+
+@_per_channel
+def _spread_of_output(weight: Any, inverse_std: Any, spread: Any) -> None:
+    for k in range(len(inverse_std)):
+        scale = np.float64(weight[k] if len(weight) else 1)
+        spread[0, k], spread[1, k] = 1 / scale, scale * inverse_std[k]
 
 
 def backward_from_output(
     grad: Tensor, y: Tensor, weight: Tensor | None, bias: Tensor | None, inverse_std: Tensor, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    scale = torch.ones_like(inverse_std, dtype=torch.float64) if weight is None else weight.double()
-    mean = torch.zeros_like(inverse_std) if bias is None else bias
-    return backward(grad, y, scale * scale * inverse_std, mean, 1 / scale, None, out)
+    spread = table(y, 2, torch.float64)
+    _spread_of_output(vector(weight), vector(inverse_std), spread)
+    return _backward(grad, y, vector(torch.zeros_like(inverse_std) if bias is None else bias), spread, True, out)
