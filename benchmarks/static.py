@@ -6,9 +6,10 @@ python benchmarks/static.py arena      # page faults and step time with and with
 """
 
 import argparse
-import copy
+import multiprocessing
 import resource
-from dataclasses import replace
+import statistics
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
@@ -20,7 +21,8 @@ from checkmate_py._budget import format_bytes, format_seconds
 from checkmate_py._device import backend
 from checkmate_py._trainee import Trainee, median_times_s
 
-ROUNDS = 9
+WARM_UP, ROUNDS = 2, 9
+CONTENDERS = "eager", "planned", "arena"
 
 
 def freeze(device: torch.device) -> None:
@@ -46,30 +48,47 @@ def sharing(device: torch.device) -> None:
         print(f"{path.stem:13}bound {format_bytes(bound):>10}  unshared x{alone / bound:4.1f}  {shares}")
 
 
+def _train_alone(name: str, label: str, device: torch.device, pipe: Connection) -> None:
+    """Answers each request with one step's seconds and page faults, and the bytes that CUDA has reserved."""
+    torch.manual_seed(0)
+    model, inputs = workloads.WORKLOADS[name][0](1)
+    if label != "eager":
+        cm.optimize(model, "40%", arena=label == "arena", time_limit=10)
+    trainee = Trainee(model.to(device), tuple(tensor.to(device) for tensor in inputs), {})
+    while pipe.recv():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        time_s = backend(device).time_s(trainee.step)
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+        pipe.send((time_s, faults, torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0))
+
+
+def _in_turn(name: str, device: torch.device, rounds: int) -> list[list[tuple[float, int, int]]]:
+    """Each contender has a process, and so a heap, of its own. They take their steps in turn."""
+    spawn, pipes = multiprocessing.get_context("spawn"), []
+    for label in CONTENDERS:
+        ours, theirs = spawn.Pipe()
+        spawn.Process(target=_train_alone, args=(name, label, device, theirs), daemon=True).start()
+        pipes.append(ours)
+
+    def step(pipe: Connection) -> tuple[float, int, int]:
+        pipe.send(True)
+        return pipe.recv()
+
+    rows = [[step(pipe) for pipe in pipes] for _ in range(rounds)]
+    for pipe in pipes:
+        pipe.send(False)
+    return rows
+
+
 def arena(device: torch.device) -> None:
-    for name in ("mobilenet_v2", "gpt2"):
-        model, inputs = workloads.WORKLOADS[name][0](1)
-        eager = Trainee(model.to(device), tuple(tensor.to(device) for tensor in inputs), {})
-        trainees = {"eager": eager}
-        for label in ("planned", "arena"):
-            trainees[label] = replace(
-                eager, model=cm.optimize(copy.deepcopy(model), "40%", arena=label == "arena", time_limit=10)
-            )
-            trainees[label].step()
-        times = median_times_s({label: trainee.step for label, trainee in trainees.items()}, 5, device)
-        for label, trainee in trainees.items():
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-            trainee.step()
-            cost = f"{resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before:8} page faults"
-            if device.type == "cuda":
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
-                trainee.step()
-                cost = f"{format_bytes(torch.cuda.max_memory_reserved())} reserved"
-            print(
-                f"{name:14}{label:9}step {format_seconds(times[label])} x{times[label] / times['eager']:.2f}  {cost}",
-                flush=True,
-            )
+    for name in ("resnet50", "mobilenet_v2", "gpt2"):
+        _in_turn(name, device, 1)  # fills the cache, so that profiling leaves no room in the measured heaps
+        rows = _in_turn(name, device, WARM_UP + ROUNDS)[WARM_UP:]
+        for at, label in enumerate(CONTENDERS):
+            share = statistics.median(row[at][0] / row[0][0] for row in rows)
+            faults = statistics.mean(row[at][1] for row in rows)
+            reserved = f"  {format_bytes(rows[-1][at][2])} reserved" if device.type == "cuda" else ""
+            print(f"{name:14}{label:9}step x{share:.2f}  {faults:8.0f} page faults{reserved}", flush=True)
 
 
 if __name__ == "__main__":
