@@ -68,6 +68,7 @@ def _in_turn(name: str, device: torch.device, rounds: int) -> list[list[tuple[fl
     for label in CONTENDERS:
         ours, theirs = spawn.Pipe()
         spawn.Process(target=_train_alone, args=(name, label, device, theirs), daemon=True).start()
+        theirs.close()  # or a contender that dies would be waited for without end
         pipes.append(ours)
 
     def step(pipe: Connection) -> tuple[float, int, int]:
