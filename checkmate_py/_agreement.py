@@ -2,11 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import _torch_private as private
+from ._flags import ulp as ulp_of
+from ._ops import product_kind
 from ._trainee import Trainee
 
 _NOISE_RUNS = 3
@@ -15,18 +18,30 @@ _LEAST_TOLERANCE_ULPS = 1000  # but never above the next
 _LEAST_TOLERANCE = 1e-4
 
 
+class _Precision(private.TorchDispatchMode):
+    ulp = 0.0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, kind = op(*args, **(kwargs or {})), product_kind(op)
+        for made in private.tree_leaves(result):
+            if isinstance(made, Tensor) and made.is_floating_point():
+                self.ulp = max(self.ulp, ulp_of(kind, made.dtype, made.device) if kind else torch.finfo(made.dtype).eps)
+        return result
+
+
 class Reference:
     """Eager's outcome, and how far moving the weights by an ulp moves each part of it.
 
-    The ulp is that of the coarsest of the weights' dtype and `dtypes`, the ones that the step computes in.
+    The ulp is the coarsest that eager's step computes with: that of a dtype, or of TF32 where that is allowed.
     """
 
-    def __init__(self, eager: Trainee, dtypes: Collection[torch.dtype] = ()) -> None:
+    def __init__(self, eager: Trainee) -> None:
         self.outcome = eager.outcome()
         noise, generator = dict.fromkeys(self.outcome, 0.0), torch.Generator().manual_seed(0)
         weights = [weight.data for weight in eager.model.parameters() if weight.is_floating_point()]
-        every = (*dtypes, *(weight.dtype for weight in weights))
-        ulp = max((torch.finfo(dtype).eps for dtype in every if dtype.is_floating_point), default=0.0)
+        with eager.undone(), _Precision() as precision:
+            eager.step()
+        ulp = max([precision.ulp, *(torch.finfo(weight.dtype).eps for weight in weights)])
         for _ in range(_NOISE_RUNS):
             with eager.undone():
                 for weight in weights:

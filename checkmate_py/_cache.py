@@ -24,14 +24,14 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return Path(os.environ.get("CHECKMATE_CACHE") or platformdirs.user_cache_dir("checkmate_py")).expanduser()
 
 
 def read(kind: str, key: str) -> Any:
     """The stored data, or None if it is missing or damaged."""
     try:
-        entry = read_data(_folder() / kind / f"{key}.json")
+        entry = read_data(folder() / kind / f"{key}.json")
     except CheckmateError:
         return None
     whole = isinstance(entry, dict) and entry.get("checksum") == digest(key, entry.get("data"))
@@ -40,10 +40,10 @@ def read(kind: str, key: str) -> Any:
 
 def write(kind: str, key: str, data: Any) -> None:
     try:
-        (_folder() / kind).mkdir(parents=True, exist_ok=True)
-        write_data(_folder() / kind / f"{key}.json", {"checksum": digest(key, data), "data": data}, durable=False)
+        (folder() / kind).mkdir(parents=True, exist_ok=True)
+        write_data(folder() / kind / f"{key}.json", {"checksum": digest(key, data), "data": data}, durable=False)
     except (OSError, CheckmateError):
-        _warn_unwritable()
+        warn_unwritable()
 
 
 @contextlib.contextmanager
@@ -51,16 +51,16 @@ def lock(key: str) -> Iterator[None]:
     """Let one process do the work for `key` while others wait for its result."""
     with contextlib.ExitStack() as stack:
         try:
-            (_folder() / "locks").mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(_folder() / "locks" / key))
+            (folder() / "locks").mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder() / "locks" / key))
         except OSError:
-            _warn_unwritable()
+            warn_unwritable()
         yield
 
 
-def _warn_unwritable() -> None:
+def warn_unwritable() -> None:
     warnings.warn(
-        f"Cannot write to the cache {_folder()}, so the next run will plan again. "
+        f"Cannot write to the cache {folder()}, so the next run will plan again. "
         "Set CHECKMATE_CACHE to a folder that can be written.",
         stacklevel=1,
     )

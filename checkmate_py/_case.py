@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from ._device import backend
 from ._errors import InvalidSchedule
 from ._extract import build_problem
 from ._graph import Graph
-from ._problem import Problem
+from ._outline import same_model
+from ._problem import Problem, Step
+from ._profile import Profiler
 from ._rewrites import FOLD, Form, rewrite
 from ._schedule import InputSpec, Schedule
 from ._simulator import simulate
+from ._solvers import eager_cost
 from ._variants import split_nodes, use_out_kernels, with_variants
 
 # Profiles taken side by side would spoil each other, and they borrow the global generator.
@@ -26,7 +30,10 @@ one_at_a_time = threading.RLock()
 
 @dataclass(frozen=True)
 class Case:
-    """`graph` is eager's, without variants or rewrites. `folded` is the same step with norms folded, if any are."""
+    """`graph` is eager's, without variants or rewrites. `folded` is the same step with norms folded, if any are.
+
+    `arguments` are the graphs' inputs, on which their ops are measured.
+    """
 
     name: str
     graph: Graph
@@ -34,7 +41,7 @@ class Case:
     returned: list[Any]
     inputs: tuple[InputSpec, ...]
     weights_digest: str
-    trained_bytes: int
+    arguments: Sequence[Any]
     exact: bool
     arena: bool
     _graphs: dict[str, Graph] = field(default_factory=dict)
@@ -64,10 +71,24 @@ class Case:
         )
         weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
         digest = _cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
-        trained_bytes = sum(weight.nbytes for weight in weights if weight.requires_grad)
-        return Case(
-            name, graph, next(iter(folded), None), bound[0].returned, specs, digest, trained_bytes, exact, arena
-        )
+        inputs = [*arguments, *trace.constants]
+        return Case(name, graph, next(iter(folded), None), bound[0].returned, specs, digest, inputs, exact, arena)
+
+    @cached_property
+    def profiler(self) -> Profiler:
+        return Profiler(self.graph.device, self.arguments)
+
+    @cached_property
+    def eager_problem(self) -> Problem:
+        """Eager's ops alone, with the sizes that the allocator usually counts."""
+        return self._timed(self.graph, padded=False)
+
+    def _timed(self, graph: Graph, padded: bool) -> Problem:
+        with one_at_a_time:
+            try:
+                return build_problem(graph, self.name, self.profiler, padded=padded)
+            finally:
+                self.profiler.tidy()
 
     def shaped(self, form: Form) -> Graph:
         """The graph in this form, with its variants."""
@@ -82,12 +103,21 @@ class Case:
         key = _cache.digest(dict(form))
         with one_at_a_time:
             if key not in self._problems:
-                self._problems[key] = build_problem(self.shaped(form), self.name)
+                problem = self._timed(self.shaped(form), padded=True)
+                if self.profiler.rounding.slack:
+                    problem = replace(problem, eager_peak_bytes=eager_cost(self.eager_problem).peak_bytes)
+                self._problems[key] = problem
         return self._problems[key]
 
     def has_graph_of(self, schedule: Schedule) -> bool:
         ours = (self.graph.fingerprint, self.weights_digest, self.graph.device.type)
         return ours == (schedule.fingerprint, schedule.weights_digest, schedule.device_type)
+
+    def has_model_of(self, schedule: Schedule) -> bool:
+        """Whether a schedule for another graph was planned for this model, in this mode."""
+        if (self.weights_digest, self.graph.device.type) != (schedule.weights_digest, schedule.device_type):
+            return False
+        return same_model(self.shaped(schedule.rewrites).nodes, schedule.problem.ops)
 
     def is_covered_by(self, schedule: Schedule) -> bool:
         same_count = len(schedule.inputs) == len(self.inputs)
@@ -96,7 +126,14 @@ class Case:
     def problem_of(self, schedule: Schedule) -> Problem:
         """Just the schedule's own variants, at these sizes, without times."""
         with one_at_a_time:
-            return build_problem(self.shaped(schedule.rewrites), self.name, only=set().union(*schedule.step_lists))
+            steps = set().union(*schedule.step_lists)
+            return build_problem(self.shaped(schedule.rewrites), self.name, self.profiler, only=steps)
+
+    def conforming(self, schedule: Schedule) -> list[Step]:
+        """Of a schedule that has been measured, the steps whose outputs come as the trace has them."""
+        steps = set().union(*schedule.step_lists)
+        calls = (((n.name, c.name), c) for n in self.shaped(schedule.rewrites).nodes for c in n.calls)
+        return [step for step, call in calls if step in steps and self.profiler.conforms(call)]
 
     def holds(self, schedule: Schedule, margin: float) -> bool:
         """Whether the steps are valid and within their budget at these sizes, with this machine's workspaces."""

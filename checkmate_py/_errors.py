@@ -21,6 +21,10 @@ class BudgetTooSmall(CheckmateError):
         return type(self), (str(self), self.smallest, self.status)
 
 
+class OpTooLarge(CheckmateError):
+    """An op could not be measured, because it does not fit in the device's memory on its own."""
+
+
 class InvalidSchedule(CheckmateError):
     """The steps break a rule of their problem."""
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ._device import backend
-from ._errors import CheckmateError
+from ._errors import OpTooLarge
 from ._graph import Call, Graph, Node, Value
 from ._problem import Op, Problem, Step, Variant
 from ._profile import CLEAR_WIN, Measurement, Profiler
@@ -16,9 +16,15 @@ _LARGE_BYTES = 2**23  # with no value this large, every call is quick to measure
 _SCALARS, _SCALAR_BYTES = 2, 8
 
 
-def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None) -> Problem:
-    """With `only`, just those variants are measured, and for memory alone: enough to check a schedule."""
-    builder = _Builder(graph, timed=only is None)
+def build_problem(
+    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, padded: bool = True
+) -> Problem:
+    """With `only`, just those variants are measured, and for memory alone: enough to check a schedule.
+
+    A budget must hold whatever blocks the allocator has cached, so sizes are `padded` with the most that it can add.
+    Without that they are the likely ones, for an estimate.
+    """
+    builder = _Builder(graph, profiler, only is None, padded)
     ops = []
     with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
         for node in graph.nodes:
@@ -27,7 +33,7 @@ def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None)
             ]
             variants = builder.variants(node, calls) if calls else ()
             if only is None and not variants and not node.optional:
-                raise CheckmateError(
+                raise OpTooLarge(
                     f"{node.name}{f' in {node.module}' if node.module else ''} does not fit in the device's memory "
                     "even on its own. Use a smaller batch, or free some memory."
                 )
@@ -40,26 +46,23 @@ def build_problem(graph: Graph, name: str, only: Collection[Step] | None = None)
 
 
 class _Builder:
-    def __init__(self, graph: Graph, timed: bool) -> None:
-        self.graph, self.backend = graph, backend(graph.device)
-        self.profiler, self.timed = Profiler(graph.device, timed), timed
+    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, padded: bool) -> None:
+        self.graph, self.profiler, self.timed, self.padded = graph, profiler, timed, padded
+        self.counted = profiler.rounding.most if padded else profiler.rounding.least
         self.largest_bytes = max((value.nbytes for node in graph.nodes for value in node.calls[0].outputs), default=0)
 
-    def _raw_size(self, value: Value) -> int:
-        if value.layout is None or value.layout.device != self.graph.device:
-            return 0
-        return self.profiler.real_layouts.get(value, value.layout).nbytes
-
     def size(self, value: Value) -> int:
-        return self.backend.block_bytes(self._raw_size(value))
+        layout = self.profiler.real_layouts.get(value, value.layout)
+        return self.counted(layout.nbytes) if layout and layout.device == self.graph.device else 0
 
     def variants(self, node: Node, calls: list[Call]) -> tuple[Variant, ...]:
         if node is self.graph.boundary:
             # An incoming gradient with other strides than the trace's is copied.
-            measured: list[Measurement | None] = [Measurement(2 * sum(map(self._raw_size, calls[0].outputs)), 0.0)]
+            twice = 2 * sum(map(self.size, calls[0].outputs))
+            measured: list[Measurement | None] = [Measurement(twice, twice)]
         else:
             calls = self._worth_measuring(node, calls)
-            measured = self.profiler.measure(node, calls)
+            measured = self.profiler.measure(self.graph, node, calls, self.timed)
         found = [self._variant(call, m) for call, m in zip(calls, measured, strict=True) if m is not None]
         return tuple(_without_noise(variant, found[0]) for variant in found)
 
@@ -68,19 +71,19 @@ class _Builder:
         usual = [call for call in calls if not call.frugal]
         if not self.timed or len(usual) == len(calls) or self.largest_bytes < _LARGE_BYTES:
             return calls
-        found = zip(usual, self.profiler.measure(node, usual), strict=True)
+        found = zip(usual, self.profiler.measure(self.graph, node, usual), strict=True)
         small = any(m and self._variant(c, m).workspace <= _SMALL_WORKSPACE * self.largest_bytes for c, m in found)
         return usual if small else calls
 
     def _variant(self, call: Call, measurement: Measurement) -> Variant:
-        new_bytes = sum(map(self._raw_size, call.outputs)) - (self._raw_size(call.overwrites) if call.overwrites else 0)
-        workspace = self.backend.block_bytes(max(measurement.peak_bytes - new_bytes, 0))
-        workspace += _SCALARS * self.backend.block_bytes(_SCALAR_BYTES)
+        new_bytes = sum(map(self.size, call.outputs)) - (self.size(call.overwrites) if call.overwrites else 0)
+        workspace = max((measurement.padded_bytes if self.padded else measurement.peak_bytes) - new_bytes, 0)
+        workspace += _SCALARS * self.counted(_SCALAR_BYTES)
         if call.generator_state is not None:
             workspace += self.size(call.generator_state)  # a replay sets the present state aside
         inputs, outputs = (tuple(value.name for value in values) for values in (call.inputs, call.outputs))
         overwrites = call.overwrites.name if call.overwrites else None
-        return Variant(call.name, inputs, outputs, measurement.time_s, workspace, overwrites, call.family)
+        return Variant(call.name, inputs, outputs, measurement.time_s or 0.0, workspace, overwrites, call.family)
 
 
 def _without_noise(variant: Variant, eager: Variant) -> Variant:

@@ -1,6 +1,7 @@
 """Chooses, by measurement, which rewrites are worth giving to the solver."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from . import _torch_private as private
 from ._graph import Call, Graph, Node, Value
@@ -19,24 +20,24 @@ def lean_form(graph: Graph, without: Collection[str]) -> Form:
     return {LOSS_HEAD: sites} if sites else {}
 
 
-def fast_forms(graph: Graph, without: Collection[str]) -> list[Form]:
+def fast_forms(graph: Graph, profiler: Profiler, without: Collection[str]) -> list[Form]:
     """The fastest form if memory were no object and, if the lean one's rewrites cost time, that with them too."""
-    profiler, lean = Profiler(graph.device), lean_form(graph, without)
+    lean = lean_form(graph, without)
     sites = [] if LAYOUT in without else _channels_last(graph, profiler, without)
     fast: Form = {LAYOUT: sites} if sites else {}
     if not lean:
         return [fast]
     sliced = rewrite(graph, lean)
     pairs = ((graph, set(sliced.nodes)), (sliced, set(graph.nodes)))
-    before, after = (sum(_best_s(profiler, n, [n.calls])[0] for n in g.nodes if n not in same) for g, same in pairs)
+    before, after = (sum(_best_s(profiler, g, n, [n.calls])[0] for n in g.nodes if n not in same) for g, same in pairs)
     return [{**lean, **fast}] if after <= before else [fast, {**lean, **fast}]
 
 
-def _best_s(profiler: Profiler, node: Node, groups: list[list[Call]]) -> list[float]:
+def _best_s(profiler: Profiler, graph: Graph, node: Node, groups: list[list[Call]]) -> list[float]:
     """The least time in each group of calls. They are measured together, so that a slow spell favours none."""
-    measured = iter(profiler.measure(node, [call for group in groups for call in group]))
+    measured = iter(profiler.measure(graph, node, [call for group in groups for call in group]))
     found = [[next(measured) for _ in group] for group in groups]
-    return [min((m.time_s for m in group if m), default=1e6) for group in found]
+    return [min((m.time_s or 0.0 for m in group if m), default=1e6) for group in found]
 
 
 def _may_differ(node: Node) -> bool:
@@ -50,7 +51,9 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
     names = layout.flexible(graph)
     if not any(name.startswith(("convolution", "max_pool")) for name in names):
         return []
-    both = [{n.name: n for n in with_variants(g, exact=False).nodes} for g in (graph, layout.apply(graph, set(names)))]
+    graphs = [with_variants(each, exact=False) for each in (graph, layout.apply(graph, set(names)))]
+    both = [{node.name: node for node in each.nodes} for each in graphs]
+    either = replace(graph, nodes=[*graphs[0].nodes, *graphs[1].nodes])  # in which indices can be made in both layouts
     families = {"", "in-place", "convolution", "compiled"}.difference(without)
     gain_s = dict.fromkeys(names, 0.0)
     total_s = 0.0
@@ -58,7 +61,7 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
     with progress_bar("Comparing layouts", len(compared), "ops") as bar:
         for name in compared:
             groups = [[c for c in nodes[name].calls if c.family in families and not c.frugal] for nodes in both]
-            plain, last = _best_s(profiler, both[0][name], groups) if all(groups) else (0.0, 0.0)
+            plain, last = _best_s(profiler, either, both[0][name], groups) if all(groups) else (0.0, 0.0)
             gain_s[name], total_s = plain - last * (1 + _LAYOUT_WIN), total_s + plain
             bar.update()
 
@@ -69,7 +72,7 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
         if (size := value.nbytes.bit_length()) not in rates:
             plain, last = Value(value.layout), Value(value.whole.layout.channels_last)
             calls = [layout.conversion(plain, last), layout.conversion(last, plain)]
-            times = _best_s(profiler, Node("copy", "forward", calls), [[call] for call in calls])
+            times = _best_s(profiler, graph, Node("copy", "forward", calls), [[call] for call in calls])
             rates[size] = max(times) / max(value.nbytes, 1)
         return rates[size] * value.nbytes
 

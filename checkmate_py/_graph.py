@@ -92,6 +92,11 @@ class Value:
         return self.layout.nbytes if self.layout else 0
 
     @property
+    def is_discrete(self) -> bool:
+        """It holds integers or booleans."""
+        return self.layout is not None and not (self.layout.dtype.is_floating_point or self.layout.dtype.is_complex)
+
+    @property
     def whole(self) -> "Ref":
         assert self.layout is not None
         return Ref(self, self.layout)
@@ -157,6 +162,11 @@ class Call:
     def inputs(self) -> tuple[Value, ...]:
         return tuple(value for value in self.reads if value.source is None)
 
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        """The values whose contents a first run reads, graph inputs included."""
+        return tuple(v for v in self.reads if v.layout and v is not self.generator_state and v not in self.waits_for)
+
     def with_refs(self, change: Callable[[Ref], Ref]) -> "Call":
         args, kwargs, again = map_refs((self.args, self.kwargs, self.args_again), change)
         return replace(self, args=args, kwargs=kwargs, args_again=again)
@@ -188,7 +198,10 @@ class Gradient:
 
 @dataclass
 class Graph:
-    """`tangents` has the incoming gradient of each output, or None. The `boundary` node makes them."""
+    """`tangents` has the incoming gradient of each output, or None. The `boundary` node makes them.
+
+    `written` has the numbers of the graph inputs that the step changes.
+    """
 
     device: torch.device
     nodes: list[Node]
@@ -196,6 +209,7 @@ class Graph:
     outputs: list[Ref]
     tangents: list[Value | None]
     gradients: list[Gradient]
+    written: frozenset[int] = frozenset()
     fingerprint: str = ""
 
     @property

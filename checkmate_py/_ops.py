@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from . import _torch_private as private
+from ._flags import Product
 
 aten = torch.ops.aten
 
@@ -28,6 +29,12 @@ _UNTAGGED = {
 
 def is_pointwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or private.op_name(op).removesuffix("_") in _UNTAGGED
+
+
+def product_kind(op: Any) -> Product | None:
+    """Which of the user's precision flags the op follows, if any."""
+    name = private.op_name(op).removesuffix("_")
+    return "conv" if "convolution" in name else "matmul" if name.endswith("mm") else None
 
 
 @cache

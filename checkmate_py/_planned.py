@@ -130,14 +130,14 @@ class PlannedForward:
 def _program(case: Case, schedule: Schedule, steps: Sequence[Step]) -> Program:
     graph = case.shaped(schedule.rewrites)
     if not case.arena:
-        return Program(graph, steps)
+        return Program(graph, steps, case.conforming(schedule))
     calls = {(node.name, call.name): call for node in graph.nodes for call in node.calls}
 
     def can_place(at: int, value: str) -> bool:
         return any(new.name == value for _, new in calls[steps[at]].updates)
 
     plan = plan_arena(case.problem_of(schedule), steps, schedule.solution.budget_bytes, can_place)
-    return Program(graph, steps, plan.nbytes, plan.offsets)
+    return Program(graph, steps, (), plan.nbytes, plan.offsets)
 
 
 def planned_forwards(model: nn.Module) -> list[PlannedForward]:

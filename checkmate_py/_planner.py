@@ -6,8 +6,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from . import _cache
-from ._budget import Budget
+from ._budget import Budget, format_bytes
 from ._case import Case, one_at_a_time
 from ._device import backend
 from ._errors import BudgetTooSmall, CheckmateError, brief
@@ -45,7 +47,10 @@ def make_schedule(case: Case, options: Options) -> Schedule:
 
 def _free_budget(case: Case) -> int:
     """Rounded down to five binary digits, so that a small change in free memory still finds the cached schedule."""
-    free = backend(case.graph.device).free_bytes() * (1 - AUTO_MARGIN) - _OPTIMIZER_COPIES * case.trained_bytes
+    trained = [item for item in case.arguments if isinstance(item, torch.nn.Parameter) and item.requires_grad]
+    # With accumulation, an earlier step's gradients lie beside the new ones. Those that exist are not free memory.
+    to_come = sum(weight.nbytes * (_OPTIMIZER_COPIES + (weight.grad is None)) for weight in trained)
+    free = backend(case.graph.device).free_bytes() * (1 - AUTO_MARGIN) - to_come
     grain = 2 ** max(int(math.log2(max(free, 1))) - 4, 0)
     return max(int(free) // grain * grain, 1)
 
@@ -59,7 +64,7 @@ def _usable(data: Any, case: Case, margin: float) -> Schedule | None:
 
 
 class Planner:
-    """The schedules of one model. Given `loaded`, it never plans for another graph or a larger shape."""
+    """The schedules of one model. Given `loaded`, it never plans for another model, mode or larger shape."""
 
     def __init__(self, options: Options, loaded: Schedule | None = None) -> None:
         self.options, self.loaded = options, loaded
@@ -96,6 +101,12 @@ class Planner:
         if larger := self._larger(case, mode):
             log.warning("The inputs %s take other ops than the schedule's. Solving again in its budget.", shapes)
             return self._repair(case, larger)
+        if own := next((s for s in self.schedules if case.is_covered_by(s) and case.has_model_of(s)), None):
+            log.warning(
+                "%s runs other kernels than its schedule was planned for (another attention mask, back-end flag or "
+                "release). Planning again in its budget of %s.", case.name, format_bytes(own.budget_bytes),
+            )  # fmt: skip
+            return self._repair(case, own, share=1)
         if self.loaded:
             raise _mismatch(case, self.loaded)
         if self.schedules:
@@ -104,15 +115,15 @@ class Planner:
             log.warning("Planning %s anew for the inputs %s: %s.", case.name, shapes, why)
         return make_schedule(case, self.options)
 
-    def _repair(self, case: Case, schedule: Schedule) -> Schedule:
-        settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * _REPAIR_SHARE)
+    def _repair(self, case: Case, schedule: Schedule, share: float = _REPAIR_SHARE) -> Schedule:
+        settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * share)
         budget = Budget("bytes", schedule.budget_bytes)
         try:
             return make_schedule(case, replace(self.options, budget=budget, settings=settings))
         except BudgetTooSmall:
-            if self.loaded or self.options.budget.kind not in ("min", "low"):
+            if self.loaded or self.options.budget.kind not in ("min", "low", "share"):
                 raise
-        return make_schedule(case, self.options)  # the least memory is higher at this shape
+        return make_schedule(case, self.options)  # such a budget is worked out for each graph
 
 
 def _shapes(owner: Case | Schedule) -> list[tuple[int, ...]]:

@@ -46,13 +46,17 @@ class Op:
 
 @dataclass(frozen=True, repr=False)
 class Problem:
-    """A training step with its measured costs. `values` gives each buffer's size in bytes."""
+    """A training step with its measured costs. `values` gives each buffer's size in bytes.
+
+    Where sizes are padded for an allocator, `eager_peak_bytes` is eager's peak without that padding. Else it is 0.
+    """
 
     name: str
     values: Mapping[str, int]
     results: tuple[str, ...]
     ops: tuple[Op, ...]
     device: str = ""
+    eager_peak_bytes: int = 0
 
     def __repr__(self) -> str:
         return f"<Problem {self.name!r}: {len(self.ops)} ops, {len(self.values)} values>"
@@ -80,7 +84,8 @@ def problem_to_data(problem: Problem) -> dict[str, Any]:
         | given(once=op.once, optional=op.optional, kind=op.kind, module=op.module)
         for op in problem.ops
     ]
-    head = {"format": FORMAT, "version": VERSION, "name": problem.name} | given(device=problem.device)
+    head = {"format": FORMAT, "version": VERSION, "name": problem.name}
+    head |= given(device=problem.device, eager_peak=problem.eager_peak_bytes)
     return head | {"values": dict(problem.values), "results": list(problem.results), "ops": ops}
 
 
@@ -93,7 +98,8 @@ def problem_from_data(data: Any) -> Problem:
     sizes = Fields(fields.get("values"), "'values'")
     values = {name: sizes.count(name) for name in sizes.data}
     ops = tuple(_op_from_data(op, at, values) for at, op in enumerate(listed))
-    problem = Problem(fields.text("name", ""), values, fields.names("results", []), ops, fields.text("device", ""))
+    name, results, device = fields.text("name", ""), fields.names("results", []), fields.text("device", "")
+    problem = Problem(name, values, results, ops, device, fields.count("eager_peak", 0))
     _check_unique([op.name for op in ops], "The problem has two ops")
     if sum(values.values()) > MAX_BYTES:
         raise CheckmateError("The values add up to more than 2**60 bytes. Are their sizes in bytes?")

@@ -1,23 +1,26 @@
-"""Measures each call's time and workspace on its device, one op at a time, on made-up tensors."""
+"""Measures each call's time and workspace on its device, one op at a time."""
 
 import contextlib
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from . import _cache
+from . import _runtime as runtime
 from . import _torch_private as private
+from ._allocator import highest
 from ._device import backend, is_out_of_memory
 from ._errors import CheckmateError
 from ._execute.codegen import standalone
-from ._graph import Call, Layout, Node, Ref, Value, map_leaves
+from ._graph import Call, Graph, Layout, Node, Ref, Value, map_leaves
+from ._samples import Samples
 
 log = logging.getLogger("checkmate_py")
 
@@ -28,63 +31,108 @@ _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
 _CLOSE, _CLOSE_REPEATS = 1.35, 3  # calls this near the best are told apart by more runs
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
-_CACHE_BYTES = 2**25
-_NOISE_BLOCK = 65_521
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """`peak_bytes` includes the outputs. `surprises` has the shape and dtype of outputs that the trace got wrong."""
+    """`peak_bytes` includes the outputs, and `padded_bytes` also the most that the allocator can add to each block.
 
-    peak_bytes: int
-    time_s: float
+    `surprises` has the shape, dtype and device type of outputs that the trace got wrong. `conforms` says that the
+    others came with the strides and storage of the trace.
+    """
+
+    peak_bytes: int = 0
+    padded_bytes: int = 0
+    time_s: float | None = None
     surprises: dict[str, list[Any]] = field(default_factory=dict)
+    conforms: bool = True
 
 
 class Profiler:
-    """With `timed` off, calls that are not in the cache are run once, for their memory alone."""
+    """The measurements of one step at one shape, in any of its forms. `arguments` are the graph's inputs."""
 
-    def __init__(self, device: torch.device, timed: bool = True) -> None:
-        self._backend, self._timed = backend(device), timed
-        self._context = machine(device)
-        self._kinds = ["profiles"] if timed else ["profiles", "workspaces"]
-        self._known: dict[str, Measurement | None] = {}
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, arguments: Sequence[Any]) -> None:
+        self._backend, self._context = backend(device), machine(device)
+        self.rounding = self._backend.rounding()
         self.real_layouts: dict[Value, Layout] = {}
+        self._samples = Samples(arguments, self.real_layouts)
+        self._known: dict[str, Measurement | None] = {}
+        self._keys: dict[int, tuple[Call, str]] = {}
+        self._has_run: set[str] = set()
+        self._evictor: torch.Tensor | None = None
 
     def key(self, call: Call) -> str:
-        return _cache.digest(self._context, signature(call))
+        if id(call) not in self._keys:
+            self._keys[id(call)] = call, _cache.digest(self._context, signature(call))
+        return self._keys[id(call)][1]
 
-    def measure(self, node: Node, calls: list[Call]) -> list[Measurement | None]:
+    def measure(self, graph: Graph, node: Node, calls: list[Call], timed: bool = True) -> list[Measurement | None]:
         """None for a call that does not fit in the device's memory. Go through the nodes in order."""
         keys = [self.key(call) for call in calls]
-        for key in keys:
-            for kind in self._kinds:
-                if key not in self._known and (data := _cache.read(kind, key)) is not None:
-                    self._known[key] = Measurement(**data)
-        missing = {key: call for key, call in zip(keys, calls, strict=True) if key not in self._known}
+        missing = {key: call for key, call in zip(keys, calls, strict=True) if not self._look_up(key, timed)}
         if missing:
-            self._known.update(zip(missing, self._beside_known(node, calls, list(missing.values())), strict=True))
-            for key in missing:
+            new = list(missing.values())
+            measured = self._beside_known(graph, node, new, calls) if timed else self._run(graph, node, new)
+            self._known.update(zip(missing, measured, strict=True))
+            self._has_run.update(missing)
+            for key in missing if timed or not self._backend.is_asynchronous else ():
                 if (found := self._known[key]) is not None:
-                    _cache.write(self._kinds[-1], key, asdict(found))
+                    _cache.write("profiles" if timed else "workspaces", key, asdict(found))
+        if self._backend.is_asynchronous:
+            self._rehearse(graph, node, dict(zip(keys, calls, strict=True)))
         measurements = [self._known[key] for key in keys]
         for call, measurement in zip(calls, measurements, strict=True):
-            for at, (size, dtype) in measurement.surprises.items() if measurement else ():
-                value = _tensors(call.outputs)[int(at)]
-                device = value.whole.layout.device
-                self.real_layouts[value] = Layout.contiguous(tuple(size), getattr(torch, dtype), device)
+            for at, (size, dtype, kind) in measurement.surprises.items() if measurement else ():
+                device = graph.device if kind == graph.device.type else torch.device(kind)
+                layout = Layout.contiguous(tuple(size), getattr(torch, dtype), device)
+                self.real_layouts[_tensors(call.outputs)[int(at)]] = layout
         return measurements
 
-    def _beside_known(self, node: Node, calls: list[Call], missing: list[Call]) -> list[Measurement | None]:
+    def conforms(self, call: Call) -> bool:
+        """Whether the call is known to give the trace's layouts. An op from outside PyTorch need not do so always."""
+        if isinstance(call.function, private.OpOverload) and call.function.namespace != "aten":
+            return False
+        found = self._known.get(self.key(call))
+        return found is not None and found.conforms
+
+    def tidy(self) -> None:
+        """Leave nothing cached of the blocks that timing took, for the first step's gradients to be cut from."""
+        self._evictor = None
+        self._backend.release_cached()
+
+    def _look_up(self, key: str, timed: bool) -> bool:
+        def will_do() -> bool:
+            found = self._known.get(key)
+            return key in self._known and (found is None or found.time_s is not None or not timed)
+
+        for kind in ["profiles"] if timed else ["profiles", "workspaces"]:
+            if not will_do() and (data := _cache.read(kind, key)) is not None:
+                self._known[key] = Measurement(**data)
+                self._has_run.discard(key)
+        return will_do()
+
+    def _rehearse(self, graph: Graph, node: Node, calls: dict[str, Call]) -> None:
+        """On a GPU only the time is taken from the cache.
+
+        cuBLAS sets up a workspace, and cuDNN picks an algorithm, at a thread's first call in each process. That must
+        not happen inside a step, and the algorithm need not be the one that another process picked.
+        """
+        cached = {key: found for key in calls if key not in self._has_run and (found := self._known[key])}
+        if cached:
+            for key, here in zip(cached, self._run(graph, node, [calls[key] for key in cached]), strict=True):
+                self._known[key] = here and replace(here, time_s=cached[key].time_s)
+            self._has_run.update(cached)
+
+    def _beside_known(
+        self, graph: Graph, node: Node, missing: list[Call], calls: list[Call]
+    ) -> list[Measurement | None]:
         """A machine's speed wanders, so the fastest known call is timed again to scale the new times by."""
-        known = [(found.time_s, at) for at, call in enumerate(calls) if (found := self._known.get(self.key(call)))]
-        old_s, anchor = min(known) if known and self._timed else (0.0, None)
-        with self._undisturbed():
-            measured = self._run(node, missing if anchor is None else [*missing, calls[anchor]])
+        found = (self._known.get(self.key(call)) for call in calls)
+        old_s, anchor = min(((m.time_s, at) for at, m in enumerate(found) if m and m.time_s), default=(0.0, None))
+        measured = self._run(graph, node, missing if anchor is None else [*missing, calls[anchor]], timed=True)
         again = None if anchor is None else measured.pop()
         scale = old_s / again.time_s if again and again.time_s and old_s > _STEADY_S else 1
-        return [m and replace(m, time_s=m.time_s * scale) for m in measured]
+        return [m and replace(m, time_s=(m.time_s or 0) * scale) for m in measured]
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
@@ -92,53 +140,71 @@ class Profiler:
         with torch.no_grad(), private.without_autocast(), cpu.generator_kept(), self._backend.generator_kept():
             yield
 
-    def _run(self, node: Node, calls: list[Call]) -> list[Measurement | None]:
-        if not _tensors(calls[0].outputs) and not any(value.source is not None for value in calls[0].reads):
-            return [Measurement(0, 0.0) for _ in calls]  # a check, which made-up data would fail
-        failure = None
-        for integer in (0, 1):  # zero is a valid index, and one is a valid divisor
+    def _run(self, graph: Graph, node: Node, calls: list[Call], timed: bool = False) -> list[Measurement | None]:
+        if not _tensors(calls[0].outputs) and not graph.written.intersection(v.source for v in calls[0].reads):
+            return [Measurement(time_s=0.0) for _ in calls]  # a check, which made-up data would fail
+        with self._undisturbed():
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):  # noise has no Cholesky factor, say
+                return self._run_on(graph, node, calls, timed, all_real=False)
             try:
-                return self._run_on(calls, cache(partial(self._make_up, integer=integer)))
+                return self._run_on(graph, node, calls, timed, all_real=True)
             except (RuntimeError, IndexError, ValueError) as error:
-                failure = failure or error
-        where = f" in {node.module}" if node.module else ""
-        raise CheckmateError(
-            f"Cannot measure {node.name}{where} on made-up inputs: {str(failure).partition(chr(10))[0]}. "
-            "Call optimize on a submodule that does not hold this op."
-        ) from failure
+                raise CheckmateError(
+                    f"Cannot measure {node.name}{f' in {node.module}' if node.module else ''}, which fails on these "
+                    f"inputs: {str(error).partition(chr(10))[0].rstrip('.')}. Check that the step runs in eager."
+                ) from error
 
-    def _run_on(self, calls: list[Call], tensor_for: Callable[[Value], torch.Tensor]) -> list[Measurement | None]:
-        steps, memory = {}, {}
+    def _run_on(
+        self, graph: Graph, node: Node, calls: list[Call], timed: bool, all_real: bool
+    ) -> list[Measurement | None]:
+        self._backend.before_first_use(*(call.function for call in calls))
+        steps, found, known = {}, {}, None
         for at, call in enumerate(calls):
             try:
-                sources = {value.source: tensor_for(value) for value in call.reads if value.source is not None}
-                step = partial(standalone(call), sources, [tensor_for(value) for value in _tensors(call.inputs)])
-                steps[at], memory[at] = step, self._memory(call, step)
+                known = self._samples.computed(graph, node, calls, all_real) if known is None else known
+                operands = self._samples.operands(graph, call, known)
+                found[at] = self._memory(call, operands, has_backward=bool(graph.gradients))
+                steps[at] = partial(standalone(call), *operands)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                log.warning("The variant %s of %s does not fit in memory, and is left out.", call.name, call.function)
-        times = (
-            self._times(steps, sum(v.nbytes for v in (*calls[0].reads, *calls[0].outputs)))
-            if self._timed
-            else dict.fromkeys(steps, 0.0)
-        )
-        return [
-            Measurement(memory[at][0], times[at], memory[at][1]) if at in steps else None for at in range(len(calls))
-        ]
+                log.warning("The variant %s of %s does not fit in memory, and is left out.", call.name, node.name)
+        if timed:
+            times = self._times(steps, sum(value.nbytes for value in (*calls[0].reads, *calls[0].outputs)))
+            found = {at: replace(found[at], time_s=time_s) for at, time_s in times.items()}
+        return [found.get(at) for at in range(len(calls))]
 
-    def _memory(self, call: Call, step: Callable[[], list[Any]]) -> tuple[int, dict[str, list[Any]]]:
-        surprises = {}
+    def _memory(self, call: Call, operands: tuple[Any, ...], has_backward: bool) -> Measurement:
+        surprises, fixed = {}, []
+
+        def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
+            result = runtime.conform(tensor, layout)
+            fixed.append(result is not tensor)
+            return result
+
+        step = standalone(call, conform=conform)
 
         def run() -> None:
-            for at, (value, real) in enumerate(zip(_tensors(call.outputs), step(), strict=True)):
-                expected = value.whole.layout
-                if real is not None and (real.shape, real.dtype) != (expected.size, expected.dtype):
-                    surprises[str(at)] = [list(real.shape), str(real.dtype).removeprefix("torch.")]
+            for at, (value, real) in enumerate(zip(_tensors(call.outputs), step(*operands), strict=True)):
+                traced = value.whole.layout
+                if real is not None and (real.shape, real.dtype, real.device) != (
+                    traced.size,
+                    traced.dtype,
+                    traced.device,
+                ):
+                    surprises[str(at)] = [list(real.shape), str(real.dtype).removeprefix("torch."), real.device.type]
 
-        if self._backend.device.type == "cuda":
-            step()  # the first call searches for an algorithm and sets up the libraries' handles
-        return self._backend.peak_bytes(run), surprises
+        def requests() -> list[int]:
+            self._backend.before_first_use(call.function, (call.function, call.name))
+            return self._backend.requests(run, self.rounding)
+
+        seen = [requests()]
+        if has_backward and self._backend.is_asynchronous:
+            seen.append(self._backend.on_backward_thread(requests))
+        least, most = (
+            max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
+        )
+        return Measurement(least, most, None, surprises, not any(fixed))
 
     def _times(self, steps: dict[int, Any], touched_bytes: int) -> dict[int, float]:
         """The least of several runs, interleaved so that a slow spell hits all of an op's variants alike."""
@@ -149,29 +215,23 @@ class Profiler:
             for at, seen in times.items():
                 wanted = 1 if at not in close else _CLOSE_REPEATS if len(close) > 1 else _LEAST_REPEATS
                 if repeat < wanted or sum(seen) < _ENOUGH_S:
-                    if touched_bytes >= _CACHE_BYTES // 4:
-                        self._evictor.sum()
-                    seen.append(self._backend.time_s(steps[at]))
+                    seen.append(self._cold_time_s(steps[at], touched_bytes))
         return {at: min(seen) for at, seen in times.items()}
 
-    @cached_property
-    def _evictor(self) -> torch.Tensor:
-        """Reading it empties the caches. In a real step, an op this large does not find its tensors there."""
-        return torch.zeros(_CACHE_BYTES // 4, dtype=torch.float32, device=self._backend.device)
-
-    def _make_up(self, value: Value, integer: int) -> torch.Tensor:
-        """Floats lie inside (0, 1), where probabilities, logarithms and roots are all defined."""
-        layout = self.real_layouts.get(value, value.whole.layout)
-        flat = torch.empty(layout.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=layout.device)
-        if layout.dtype.is_floating_point or layout.dtype.is_complex or layout.dtype == torch.bool:
-            noise = torch.rand(min(len(flat), _NOISE_BLOCK) or 1, generator=self._generator, device="cpu") * 0.8 + 0.1
-            block = (noise > 0.5 if layout.dtype == torch.bool else noise).to(layout.device, layout.dtype)
-            whole = len(flat) - len(flat) % len(block)
-            flat[:whole].view(-1, len(block)).copy_(block)
-            flat[whole:].copy_(block[: len(flat) - whole])
-        else:
-            flat.fill_(integer)
-        return flat.as_strided(layout.size, layout.stride)
+    def _cold_time_s(self, step: Callable[[], object], touched_bytes: int) -> float:
+        """In a real step, a large op does not find its tensors in the caches."""
+        nbytes = self._backend.cache_bytes()
+        if touched_bytes >= nbytes // 4:
+            try:
+                if self._evictor is None:
+                    self._evictor = torch.zeros(nbytes // 4, dtype=torch.float32, device=self._backend.device)
+                self._evictor.sum()
+                return self._backend.op_time_s(step)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                self._evictor = None  # an op that leaves no room for it is larger than any cache
+        return self._backend.op_time_s(step)
 
 
 def _tensors(values: tuple[Value, ...]) -> list[Value]:
@@ -205,5 +265,5 @@ def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
     package = Path(__file__).parent
     files = [*sorted(package.glob("_variants/*.py")), *sorted(package.glob("_rewrites/*.py"))]
-    files += [package / "_runtime.py", package / "_version.py"]
+    files += [package / f"_{name}.py" for name in ("profile", "runtime", "samples", "version")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

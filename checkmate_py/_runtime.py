@@ -42,10 +42,10 @@ def reinterpret(base: torch.Tensor, layout: Layout) -> torch.Tensor:
 def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
     """Give a kernel's output the layout that the trace predicted, and no larger a storage.
 
-    Views and the budget rely on both. Outputs of another shape or dtype are a kernel's private notes to its
-    backward, and stay as they are.
+    Views and the budget rely on both. Outputs of another shape, dtype or device are a kernel's private notes
+    to its backward, and stay as they are.
     """
-    if tensor is None or tensor.shape != layout.size or tensor.dtype != layout.dtype:
+    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (layout.size, layout.dtype, layout.device):
         return tensor
     if tensor.untyped_storage().nbytes() == layout.nbytes and not tensor.is_conj():
         if tensor.stride() == layout.stride:
@@ -68,7 +68,7 @@ def replay(state: torch.Tensor, device: torch.device, function: Callable[..., An
 
 
 def can_undo(norms: list[list[torch.Tensor | None]]) -> bool:
-    """Whether x can be had back from each x * scale + shift to within a few ulps. A GPU is waited for once."""
+    """Whether x can be had back from each x * scale + shift to within a few ulps."""
     fine = []
     for scale, shift in norms:
         if scale is not None:

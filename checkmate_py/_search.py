@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from ._budget import Budget, format_bytes, parse_budget, parse_size
 from ._case import Case, one_at_a_time
+from ._device import backend
 from ._errors import BudgetTooSmall, CheckmateError, brief
-from ._extract import build_problem
 from ._forms import fast_forms, lean_form
 from ._problem import Problem, Step
 from ._rewrites import FOLD, Form
@@ -53,8 +53,7 @@ class Eager:
 
     @staticmethod
     def of(case: Case) -> "Eager":
-        with one_at_a_time:
-            problem = build_problem(case.graph, case.name)
+        problem = case.eager_problem
         replay = eager_cost(problem)
         forward_s = sum(op.variants[0].time for op in problem.ops if op.kind == "forward")
         return Eager(
@@ -103,7 +102,8 @@ def _forms(case: Case, options: Options) -> tuple[list[Form], Form]:
         return [], {}
     folded = None if FOLD in without else case.folded
     graph, base = folded or case.graph, {FOLD: ["all"]} if folded else {}
-    fast = [] if options.budget.kind == "min" else fast_forms(graph, without)
+    with one_at_a_time:
+        fast = [] if options.budget.kind == "min" else fast_forms(graph, case.profiler, without)
     return [{**base, **form} for form in fast], {**base, **lean_form(graph, without)}
 
 
@@ -137,11 +137,15 @@ def _search(case: Case, forms: list[Form], lean: Form, budget: Budget, settings:
 
 
 def _solve(case: Case, form: Form, budget: Budget, settings: Settings) -> Found:
-    """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero."""
+    """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero.
+
+    On a GPU it is the only one, because the host would have to wait for a look at the scales.
+    """
     whole, problem = case.problem(form), safe_problem(case, form)
     if FOLD in form and (plain := _without_recomputation(problem, budget, settings)):
         return Found(form, problem, plain)
-    if whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
+    on_gpu = backend(case.graph.device).is_asynchronous
+    if on_gpu or whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
         return Found(form, problem, solve_with(problem, budget, settings))
     first, second = (
         replace(settings, time_limit=settings.time_limit * s) for s in (1 - _UNDOING_SHARE, _UNDOING_SHARE)

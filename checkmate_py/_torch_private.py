@@ -1,6 +1,7 @@
 """Every use of PyTorch's private APIs, so that a new release of it is checked against one file."""
 
 import contextlib
+import heapq
 import logging
 import traceback
 import types
@@ -48,20 +49,35 @@ def _configured(config: Any, **settings: Any) -> Iterator[None]:
             setattr(config, name, value)
 
 
-def dynamo_settings() -> Any:
-    """A context in which models are traced. The user's own settings come back when it ends."""
-    methods = {getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name)}
-    return _configured(
-        torch._dynamo.config,
-        ignore_logger_methods=methods | set(torch._dynamo.config.ignore_logger_methods),
-        skip_nnmodule_hook_guards=False,  # a hook that is added later must be noticed
-        specialize_float=True,
-        allow_unspec_int_on_nn_module=True,
-        recompile_limit=MOST_TRACES,
-        suppress_errors=False,
-        optimize_ddp=False,  # it would cut the graph at each of DDP's buckets
-        skip_fsdp_guards=False,
-    )
+class _WithLoggerMethods(set[Any]):
+    """The user's ignored functions and, unlisted, the loggers' methods: torch 2.11 tries to sort what is listed."""
+
+    def __contains__(self, item: object) -> bool:
+        ours = (getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name))
+        return super().__contains__(item) or any(item is method for method in ours)
+
+
+@contextlib.contextmanager
+def dynamo_settings() -> Iterator[None]:
+    """A context in which models are traced. The user's own settings come back when it ends.
+
+    In torch 2.11 all threads share the settings, so no other thread may compile meanwhile.
+    """
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        _configured(
+            torch._dynamo.config,
+            ignore_logging_functions=_WithLoggerMethods(torch._dynamo.config.ignore_logging_functions),
+            skip_nnmodule_hook_guards=False,  # a hook that is added later must be noticed
+            specialize_float=True,
+            allow_unspec_int_on_nn_module=True,
+            recompile_limit=MOST_TRACES,
+            suppress_errors=False,
+            optimize_ddp=False,  # it would cut the graph at each of DDP's buckets
+            skip_fsdp_guards=False,
+        ),
+    ):
+        yield
 
 
 def compile_budget(share: float) -> Any:
@@ -114,6 +130,31 @@ def inlined(target: Any) -> bool:
     return isinstance(target, HigherOrderOperator) and target.name() in ("tag_activation_checkpoint", "wrap")
 
 
+def uses_streams(node: torch.fx.Node) -> bool:
+    """Whether this node of Dynamo's graph runs on a stream that the model chose, or orders one against another."""
+    handles = (other.meta.get("example_value") for other in node.all_input_nodes)
+    name = str(node.target)
+    return (
+        "stream" in (node.meta.get("custom") or {})
+        or any(isinstance(handle, torch.Stream | torch.Event) for handle in handles)
+        or (node.op == "call_function" and name.startswith("streams.") and "synchronize_device" not in name)
+    )
+
+
+# Back ends
+
+
+def attention_priority() -> tuple[int, ...]:
+    return tuple(torch._C._get_sdp_priority_order())
+
+
+def set_library_flags(cudnn: bool, benchmark: bool, mkldnn: bool) -> None:
+    """The public contexts also put every other flag back to its default."""
+    torch._C._set_cudnn_enabled(cudnn)
+    torch._C._set_cudnn_benchmark(benchmark)
+    torch._C._set_mkldnn_enabled(mkldnn)
+
+
 # Ops and tensors
 
 
@@ -124,6 +165,11 @@ def schema(op: OpOverload) -> Any:
 def op_name(op: Any) -> str:
     """`add` for aten.add.Tensor, and a plain function's own name."""
     return str(op.overloadpacket.__name__ if isinstance(op, OpOverload) else op.__name__)
+
+
+def entry_point(function: Any) -> Any:
+    """The compiled function behind an op, which is called without a Python frame. Any other function as it is."""
+    return function._op if type(function) is OpOverload else function
 
 
 def storage_key(tensor: torch.Tensor) -> int:
@@ -140,6 +186,10 @@ def negative_view(tensor: torch.Tensor) -> torch.Tensor:
 
 def without_autocast() -> Any:
     return torch._C._DisableAutocast()
+
+
+def dispatch_modes() -> list[Any]:
+    return list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
 
 
 @contextlib.contextmanager
@@ -196,15 +246,15 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-# The profiler
+# The profiler and the allocator
 
 
 def profiler_is_on() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
-def cpu_allocations(work: Callable[[], object]) -> list[int]:
-    """The bytes that this thread takes from (+) and gives to (-) the CPU allocator, in order.
+def allocations(work: Callable[[], object], device_type: str) -> list[int]:
+    """The bytes that this thread, and autograd's for it, take from (+) and give to (-) the allocator, in order.
 
     The legacy profiler's state belongs to one thread, so it can run on another beside the user's own profiler.
     """
@@ -215,5 +265,30 @@ def cpu_allocations(work: Callable[[], object]) -> list[int]:
     try:
         work()
     finally:
-        threads = torch._C._autograd._disable_profiler_legacy()
-    return [event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"]
+        threads: list[list[Any]] = torch._C._autograd._disable_profiler_legacy()
+    found = ([event for event in events if event.kind() == "memory_alloc"] for events in threads)
+    ordered = heapq.merge(*found, key=lambda event: event.start_us())
+    return [size for event in ordered if (size := getattr(event, f"{device_type}_memory_usage")())]
+
+
+def allocator_options() -> str:
+    """The latest options that the CUDA allocator was given. torch 2.11 does not tell without a snapshot."""
+    return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
+
+
+def cuda_snapshot() -> dict[str, Any]:
+    """Always of all pools: asking for one corrupts Python's reference counts."""
+    return dict(torch.cuda.memory._snapshot())
+
+
+def cuda_history_is_on() -> bool:
+    return bool(torch._C._cuda_isHistoryEnabled())
+
+
+@contextlib.contextmanager
+def cuda_history() -> Iterator[None]:
+    torch.cuda.memory._record_memory_history("all", context=None, clear_history=True)
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(None)

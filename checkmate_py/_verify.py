@@ -75,11 +75,10 @@ def verify(
     peak_bytes = trainee.peak_bytes()
     used = [forward.latest for forward in forwards if forward.latest]
     budget_bytes = used[0].schedule.budget_bytes if used and forwards[0].module is model else None
-    values = (value for ready in used for node in ready.programs[0].graph.nodes for value in node.calls[0].outputs)
     try:
         with as_eager(model):
             eager_peak_bytes = trainee.peak_bytes()
-            reference = Reference(trainee, {value.layout.dtype for value in values if value.layout})
+            reference = Reference(trainee)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -14,7 +14,7 @@ from .._fields import Fields
 from .._problem import Problem, problem_to_data
 from .._progress import progress_bar
 from .._solution import Solution, solution_from_data, solution_to_data
-from .._solvers import SOLVERS, Settings, check_settings, eager_cost, solve_with, warm_up
+from .._solvers import SOLVERS, Settings, check_settings, eager_cost, eager_peak_bytes, solve_with, warm_up
 from .._version import __version__
 from .table import FAILED, Cell, Comparison
 
@@ -53,18 +53,18 @@ def compare(
 
         contest = Contest(source, args, kwargs)
         problem = contest.problem
-    eager = eager_cost(problem)
+    eager, peak_bytes = eager_cost(problem), eager_peak_bytes(problem)
 
     def least() -> int:
         return solve_with(problem, Budget("min"), Settings(time_limit=0.01)).budget_bytes
 
-    in_bytes = (budget.in_bytes(eager.peak_bytes) for budget in asked)
+    in_bytes = (budget.in_bytes(peak_bytes) for budget in asked)
     sizes = dict.fromkeys(least() if nbytes is None else max(nbytes, 1) for nbytes in in_bytes)
     wanted = [(settings, nbytes) for settings in every for nbytes in sizes]
     found = dict(_solve_all(problem, wanted, jobs or joblib.cpu_count()))
     results = [_cell(*key, found[key], eager.time) for key in wanted]
     cells = contest.measured(results) if measure else [cell for cell, _ in results]
-    return Comparison(problem.name, eager.peak_bytes, tuple(cells))
+    return Comparison(problem.name, peak_bytes, tuple(cells))
 
 
 _Key = tuple[Settings, int]

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from .. import _torch_private as private
 from .._api import capture_case, optimize, read_call, restore
 from .._budget import Budget, format_bytes, parse_size
 from .._device import backend, is_out_of_memory
-from .._errors import BudgetTooSmall, CheckmateError, brief
+from .._errors import BudgetTooSmall, CheckmateError, OpTooLarge, brief
 from .._extract import build_problem
 from .._planner import make_schedule
 from .._schedule import Schedule
@@ -24,6 +24,8 @@ from .._solvers import eager_cost
 from .._trainee import Trainee
 
 log = logging.getLogger("checkmate_py")
+
+T = TypeVar("T")
 
 _PRECISION = 0.02
 _TIME_LIMIT_S = 5
@@ -74,15 +76,16 @@ def max_batch(
         raise CheckmateError(f"The overhead must be a share of eager's time, such as 0.3, found {brief(max_overhead)}.")
     options = Options.read(1, {"time_limit": _TIME_LIMIT_S} | solver_options, exact, drop_logits=drop_logits)
     call, memory_bytes = read_call(model, args, kwargs), parse_size(memory, "the memory")
-    trial = _Trial(Trainee(restore(copy.deepcopy(model)), *call), memory_bytes, _optimizer(optimizer), options)
-    with trial.example.undone():
-        eager_batch = _largest(trial.eager_fits, 0, precision=0)
-        while eager_batch and trial.total_bytes(eager_batch) > memory_bytes:
+    make_optimizer, example = _optimizer(optimizer), Trainee(_twin(model), *call)
+    with example.undone():
+        trial = _Trial(example, memory_bytes, make_optimizer, options)
+        eager_batch = _largest(lambda size: bool(_if_room(trial.eager_fits, size)), 0, precision=0)
+        while eager_batch and not _if_room(trial.total_bytes, eager_batch):
             eager_batch = int(eager_batch * (1 - _PRECISION))
-        plan = cache(partial(trial.plan, max_overhead))
+        plan = cache(partial(_if_room, trial.plan, max_overhead))
         batch = _largest(lambda size: plan(size) is not None, eager_batch, _PRECISION)
         while batch:
-            if (schedule := plan(batch)) and (total := trial.total_bytes(batch, schedule)) <= memory_bytes:
+            if (schedule := plan(batch)) and (total := _if_room(trial.total_bytes, batch, schedule)):
                 overhead = schedule.time_s / schedule.eager_time_s - 1
                 return BatchLimit(batch, eager_batch, memory_bytes, total, trial.fixed_bytes, overhead, schedule)
             batch = int(batch * (1 - _PRECISION))
@@ -90,6 +93,24 @@ def max_batch(
         f"No batch fits in {format_bytes(memory_bytes)} within the overhead. The weights and the optimizer's state "
         f"take {format_bytes(trial.fixed_bytes)}, and gradients come on top. Allow more memory or more overhead."
     )
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """A plain copy on the same weights' memory: a second set would take the room that is being measured."""
+    shared = {id(weight): type(weight)(weight.data, weight.requires_grad) for weight in model.parameters()}
+    return restore(copy.deepcopy(model, shared))
+
+
+def _if_room(attempt: Callable[..., T], *args: Any) -> T | None:
+    """None if the budget or the device runs out."""
+    try:
+        return attempt(*args)
+    except (BudgetTooSmall, OpTooLarge):
+        return None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
 
 
 def _largest(fits: Callable[[int], bool], low: int, precision: float) -> int:
@@ -129,10 +150,12 @@ class _Trial:
         self.fixed_bytes = sum(t.nbytes for t in held if isinstance(t, Tensor) and t.device == example.device)
 
     def _update(self) -> None:
-        for weight in self.weights:
-            weight.grad = torch.zeros_like(weight)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        try:
+            for weight in self.weights:
+                weight.grad = torch.zeros_like(weight)
+            self.optimizer.step()
+        finally:
+            self.optimizer.zero_grad()
 
     def _sized(self, batch: int) -> tuple[Trainee, int]:
         """The trainee at this batch, and the bytes that are left for its step."""
@@ -152,7 +175,7 @@ class _Trial:
             return False
         case = capture_case(trainee.model, trainee.args, trainee.kwargs, replace(self.options, drop_logits=False))
         every = {(node.name, call.name) for node in case.graph.nodes for call in node.calls}
-        problem = build_problem(case.graph, case.name, only=every)
+        problem = build_problem(case.graph, case.name, case.profiler, only=every, padded=False)
         return all(op.variants for op in problem.ops) and eager_cost(problem).peak_bytes <= room
 
     def plan(self, max_overhead: float | None, batch: int) -> Schedule | None:
@@ -161,26 +184,19 @@ class _Trial:
             return None
         log.info("Trying a batch of %d.", batch)
         case = capture_case(trainee.model, trainee.args, trainee.kwargs, self.options)
-        try:
-            schedule = make_schedule(case, replace(self.options, budget=Budget("bytes", room)))
-        except BudgetTooSmall:
-            return None
+        schedule = make_schedule(case, replace(self.options, budget=Budget("bytes", room)))
         eager = Eager.of(case)
         allowed_s = eager.forward_s if max_overhead is None else max_overhead * eager.time_s
         return schedule if schedule.time_s <= eager.time_s + allowed_s or not schedule.recomputed else None
 
-    def total_bytes(self, batch: int, schedule: Schedule | None = None) -> int:
-        """Measured. The optimizer's own step holds the gradients and its temporaries."""
+    def total_bytes(self, batch: int, schedule: Schedule | None = None) -> int | None:
+        """Measured, or None if it is too much. The optimizer's own step holds the gradients and its temporaries."""
         trainee, room = self._sized(batch)
         try:
             if schedule:
                 optimize(trainee.model, schedule=schedule)
             trainee.step()
             peak = max(trainee.peak_bytes(), backend(trainee.device).peak_bytes(self._update))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            peak = self.memory_bytes + 1
         finally:
             restore(trainee.model)
-        return self.memory_bytes - room + peak
+        return self.memory_bytes - room + peak if peak <= room else None

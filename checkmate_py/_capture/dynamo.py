@@ -1,5 +1,6 @@
 """Calls a model through Dynamo, which guards each trace and replays the Python side effects of `forward`."""
 
+import contextlib
 import random
 import re
 import sysconfig
@@ -13,7 +14,9 @@ from torch import fx, nn
 
 from .. import _torch_private as private
 from .._errors import CheckmateError
+from .._flags import kernel_flags
 from .layer_drop import NeverBelowZero
+from .shortcuts import Checker, WrongGuess, start_guessing, watch_library
 from .trace import Trace
 from .tracer import TraceFailure, trace_step
 
@@ -51,16 +54,26 @@ class _Stopped(Exception):
     pass
 
 
+@torch.compiler.assume_constant_result
+def _start(flags: str, guesses: str) -> bool:
+    """Runs as Dynamo starts to trace, which makes it guard both arguments. It does not notice the flags by itself."""
+    start_guessing(guesses)
+    return True
+
+
 class Capture:
     def __init__(self, forward: Callable[..., Any], model_name: str, frozen: bool = False) -> None:
-        def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        def call(args: tuple[Any, ...], kwargs: dict[str, Any], flags: str, guesses: str) -> tuple[Any, bool]:
+            _start(flags, guesses)
             return forward(*args, **kwargs), torch.compiler.is_compiling()
 
-        def call_with_layer_drop(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        def call_with_layer_drop(args: Any, kwargs: Any, flags: str, guesses: str) -> tuple[Any, bool]:
+            _start(flags, guesses)
             with NeverBelowZero():
                 return forward(*args, **kwargs), torch.compiler.is_compiling()
 
-        self._model_name = model_name
+        watch_library(is_capturing)
+        self._model_name, self._guesses = model_name, ""
         self._call, self._slower_call = (
             torch.compile(
                 private.private_copy(function), backend=_frozen_backend if frozen else _backend, fullgraph=True
@@ -72,11 +85,21 @@ class Capture:
         """Call `forward`, with `runner` in place of its tensor work."""
         if private.dynamo_is_off():
             raise _switched_off()
-        calls = _thread.__dict__.setdefault("calls", [])
-        with private.modes_set_aside() as modes, private.dynamo_settings():
-            calls.append((runner, modes))
+        guesses, python_state = self._guesses, random.getstate()
+        while True:
             try:
-                result, was_traced = self._try(args, kwargs)
+                return self._call_once(runner, (args, kwargs, repr(kernel_flags()), guesses))
+            except WrongGuess as wrong:  # nothing has run yet, but Dynamo has drawn the numbers that it will need
+                guesses = self._guesses = wrong.guesses
+                random.setstate(python_state)
+
+    def _call_once(self, runner: Runner, arguments: tuple[Any, ...]) -> Any:
+        calls = _thread.__dict__.setdefault("calls", [])
+        with private.modes_set_aside() as modes, contextlib.ExitStack() as tracing:
+            tracing.enter_context(private.dynamo_settings())
+            calls.append((runner, modes, tracing.close))
+            try:
+                result, was_traced = self._try(arguments)
             except private.TRACING_ERRORS as error:
                 raise self._refusal(error) from error
             finally:
@@ -100,15 +123,15 @@ class Capture:
             random.setstate(state)
         raise CheckmateError(f"{self._model_name} runs no tensor op on these inputs, so there is nothing to plan.")
 
-    def _try(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+    def _try(self, arguments: tuple[Any, ...]) -> tuple[Any, bool]:
         """Tracing under a function mode is slow, so only a model that branches on a tensor gets it."""
         try:
-            return self._call(args, kwargs)
+            return self._call(*arguments)
         except private.TRACING_ERRORS as error:
             if self._call is self._slower_call or "data-dependent branching" not in str(error).lower():
                 raise
         self._call = self._slower_call
-        return self._call(args, kwargs)
+        return self._call(*arguments)
 
     def _refusal(self, error: BaseException) -> CheckmateError:
         if private.is_trace_limit(error):
@@ -135,8 +158,13 @@ def _frozen_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[.
 
 
 def _running(trace: Trace) -> Callable[..., Sequence[Any]]:
+    checker = Checker(trace) if trace.questions else None
+
     def run(*arguments: Any) -> Sequence[Any]:
-        runner, modes = _thread.calls[-1]
+        runner, modes, end_tracing = _thread.calls[-1]
+        end_tracing()
+        if checker:
+            checker.check(arguments)
         return runner(trace, arguments, modes)
 
     return run

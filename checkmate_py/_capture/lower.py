@@ -46,7 +46,7 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
 
     graph = Graph(
         _device_of(forward, trace), [*forward, boundary, *backward], boundary,
-        [as_output(ref) for ref in trace.outputs], trace.tangents, gradients,
+        [as_output(ref) for ref in trace.outputs], trace.tangents, gradients, frozenset(trace.written),
     )  # fmt: skip
     _drop_unused(graph)
     _mark_once(graph)

@@ -13,7 +13,7 @@ from .. import _torch_private as private
 from .._errors import CheckmateError
 from .._graph import Layout, Ref, Value, map_leaves
 from .._ops import BATCH_NORMS
-from .trace import Record, Trace
+from .trace import Question, Record, Trace
 
 aten = torch.ops.aten
 
@@ -67,6 +67,10 @@ class Recorder(private.TorchDispatchMode):
             self.add(tensor, self.argument_count + len(self.trace.constants))
             self.trace.constants.append(tensor)
         return Ref(self._values[private.storage_key(tensor)], layout)
+
+    def note_question(self, function: str, guess: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        args, kwargs = map_leaves((args, kwargs), self._leaf)
+        self.trace.questions.append(Question(function, guess, args, kwargs, len(self.trace.forward)))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -138,6 +142,10 @@ class Recorder(private.TorchDispatchMode):
             return leaf
 
         return map_leaves(result, enter), tuple(returns)
+
+
+def recorder_in_use() -> Recorder | None:
+    return next((mode for mode in private.dispatch_modes() if isinstance(mode, Recorder)), None)
 
 
 def _returns_tensors_or_nothing(op: Any) -> bool:

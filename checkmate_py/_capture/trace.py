@@ -36,6 +36,17 @@ class Symbol:
     dim: int = 0
 
 
+@dataclass(frozen=True)
+class Question:
+    """A call of a library's function after `position` ops, whose answer the trace has guessed: see `shortcuts`."""
+
+    function: str
+    guess: bool
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    position: int
+
+
 @dataclass(eq=False)
 class Trace:
     """The graph inputs are the arguments that Dynamo passes, followed by `constants`."""
@@ -48,6 +59,7 @@ class Trace:
     constants: list[torch.Tensor] = field(default_factory=list)
     symbols: list[Symbol] = field(default_factory=list)
     returned: list[Any] = field(default_factory=list)  # Dynamo's results: a Ref for each output, or a number
+    questions: list[Question] = field(default_factory=list)
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
 
     @cached_property

@@ -157,6 +157,8 @@ class _Interpreter(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         self.stack = node.meta.get("stack_trace") or ""
+        if private.uses_streams(node):
+            raise Untraceable("it chooses or waits for a CUDA stream, and a schedule runs on the caller's stream alone")
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self.recorder.module = _module_name(paths[-1]) if paths else ""
         first = private.next_sequence_number()

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _runtime as runtime
 from .. import _torch_private as private
 from .._errors import CheckmateError
+from .._flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
 
@@ -31,6 +32,7 @@ class _Pass:
         self.saved: list[Any] | None = saved
         self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
         self.running: Iterator[list[Any]] | None = None
+        self.flags = library_flags()
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
         program = self.program
@@ -79,7 +81,10 @@ class _Pass:
                         "has been modified by an inplace operation since forward. Change it after backward."
                     )
             with private.without_autocast():
-                return next(self.running)
+                if library_flags() == self.flags:
+                    return next(self.running)
+                with with_library_flags(self.flags):  # the workspaces were measured with forward's
+                    return next(self.running)
         except BaseException:
             self.stop()
             raise

@@ -21,7 +21,9 @@ _RUNTIME = ("blank", "conform", "copy", "reinterpret", "replay", "view", "zeros"
 class Writer:
     """Graph inputs are read from a list `x`. Every other value is a local variable."""
 
-    def __init__(self) -> None:
+    def __init__(self, conforms: Callable[[Call], bool] = lambda _: False) -> None:
+        """The outputs of a call that `conforms` to the trace's layouts are not checked."""
+        self._conforms = conforms
         self.lines: list[str] = []
         self.table: dict[str, Any] = {}
         self._variables: dict[Value, str] = {}
@@ -86,35 +88,44 @@ class Writer:
             else:
                 made = f"copy({self.variable(old)}, {self.constant(layout)})"
             self.line(f"{self.variable(new)} = {made}")
-        if call.function is None:
-            return
+        if call.function is not None:
+            self._assign(call, self.invocation(call, again))
+
+    def invocation(self, call: Call, again: bool = False) -> str:
         function = self._function(call.function)
         arguments = [self.expression(item) for item in (again and call.args_again) or call.args]
         arguments += [f"{_identifier(key)}={self.expression(item)}" for key, item in call.kwargs.items()]
         if again and call.generator_state is not None:
             device = self.constant(call.outputs[0].whole.layout.device)
             function, arguments = "replay", [self.variable(call.generator_state), device, function, *arguments]
-        self._assign(call, f"{function}({', '.join(arguments)})")
+        return f"{function}({', '.join(arguments)})"
 
     def _assign(self, call: Call, result: str) -> None:
         if not any(call.returns):
             self.line(result)
             return
         made = [(at, value) for at, value in enumerate(call.returns) if value is not None]
+        trusted = self._conforms(call)
+
+        def assign(value: Value, text: str) -> None:
+            checked = text if trusted else f"conform({text}, {self.constant(value.layout)})"
+            self.line(f"{self.variable(value)} = {checked}")
+
         if len(call.returns) == 1 and not _returns_list(call.function):
-            self.line(f"{self.variable(made[0][1])} = conform({result}, {self.constant(made[0][1].layout)})")
+            assign(made[0][1], result)
             return
         self.line(f"r = flatten({result})" if _returns_list(call.function) else f"r = {result}")
         for at, value in made:
-            self.line(f"{self.variable(value)} = conform(r[{at}], {self.constant(value.layout)})")
+            assign(value, f"r[{at}]")
         self.line("del r")
 
     def source(self, signature: str) -> str:
         return "\n".join([f"def {signature}:", *self.lines]) + "\n"
 
-    def build(self, signature: str) -> Callable[..., Any]:
+    def build(self, signature: str, **stand_ins: Any) -> Callable[..., Any]:
         namespace = {name: getattr(runtime, name) for name in _RUNTIME} | self.table
-        namespace |= {"flatten": private.tree_leaves, "place": place}
+        namespace |= {name: private.entry_point(function) for function, name in self._functions.items()}
+        namespace |= {"flatten": private.tree_leaves, "place": place} | stand_ins
         exec(_compile(self.source(signature)), namespace)
         return namespace.pop(signature.partition("(")[0])
 
@@ -154,10 +165,13 @@ def _compile(source: str) -> CodeType:
     return compile(source, "<checkmate schedule>", "exec")
 
 
-def standalone(call: Call) -> Callable[[dict[int, Any], list[Any]], list[Any]]:
-    """One call as a function of the graph inputs and its other tensors, running just what a schedule would run."""
+def standalone(call: Call, **stand_ins: Any) -> Callable[[dict[int, Any], list[Any]], list[Any]]:
+    """One call as a function of the graph inputs and its other tensors, running just what a schedule would run.
+
+    `stand_ins` replace functions of the runtime.
+    """
     writer = Writer()
     writer.line(f"{writer.variables(value for value in call.inputs if value.layout)} = given")
     writer.call(call)
     writer.line(f"return {writer.variables(value for value in call.outputs if value.layout)}")
-    return writer.build("step(x, given)")
+    return writer.build("step(x, given)", **stand_ins)

@@ -1,16 +1,18 @@
 """A schedule as two generated functions: one for forward, and a generator that runs backward in stages."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _runtime as runtime
+from .._device import backend
 from .._graph import Call, Gradient, Graph, Node, Ref, Value
 from .._problem import Step
 from .codegen import Writer
 
 _FORWARD = "forward(x, a)"
 _BACKWARD = "backward(x, a, saved, tangents)"
+_MOST_STAGES = 16  # each costs the host about as much as ten ops
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,18 @@ class Stage:
 
 
 class Program:
-    """`steps` must have passed the simulator. They only pick among the graph's own calls."""
+    """`steps` must have passed the simulator. They only pick among the graph's own calls.
+
+    The `conforming` ones were measured to give the trace's layouts, so their outputs need no check.
+    """
 
     def __init__(
-        self, graph: Graph, steps: Sequence[Step], arena_bytes: int = 0, offsets: Mapping[tuple[int, str], int] = {}
-    ) -> None:
+        self, graph: Graph, steps: Sequence[Step], conforming: Collection[Step] = (), arena_bytes: int = 0,
+        offsets: Mapping[tuple[int, str], int] = {},
+    ) -> None:  # fmt: skip
         self.graph, self.arena_bytes = graph, arena_bytes
         calls = {(node.name, call.name): (node, call) for node in graph.nodes for call in node.calls}
+        self._conforming = {id(calls[step][1]) for step in conforming}
         runs, seen = [], set()
         for at, step in enumerate(steps):
             node, call = calls[step]
@@ -66,7 +73,12 @@ class Program:
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
 
     def may_run(self, inputs: list[Any]) -> bool:
-        """Whether every norm whose backward runs from its output can be undone, with the weights as they are."""
+        """Whether every norm whose backward runs from its output can be undone, with the weights as they are.
+
+        On a GPU the host would have to wait for the answer, so there it is no.
+        """
+        if not self._undone or backend(self.graph.device).is_asynchronous:
+            return not self._undone
 
         def tensor(ref: Ref | None) -> Any:
             source = ref.value.source if ref else None
@@ -85,8 +97,12 @@ class Program:
         every_output = frozenset(at for at, value in enumerate(self.graph.tangents) if value is not None)
         return f"{self._forward_writer.listing(_FORWARD)}\n\n{self._write_backward(every_output).listing(_BACKWARD)}"
 
+    def _writer(self) -> Writer:
+        conforming = self._conforming
+        return Writer(lambda call: id(call) in conforming)
+
     def _write_forward(self, runs: list[_Run]) -> Writer:
-        writer = Writer()
+        writer = self._writer()
         kept = {*self.saved, *(ref.value for ref in self.graph.outputs)}
         _write_runs(writer, runs, kept, absent=set())
         writer.line(f"return {writer.expression(self.graph.outputs) if self.graph.outputs else '[]'}, "
@@ -101,7 +117,7 @@ class Program:
             live_after.append(set(live))
             live = _live_before(runs, {*live, *(g.ref.value for g in gradients if g is not None)})
 
-        writer = Writer()
+        writer = self._writer()
         given = [*self.saved, *(tangents[at] for at in sorted(used_outputs))]
         writer.line(f"{writer.variables(given)} = saved + tangents")
         writer.line("saved.clear(), tangents.clear()")
@@ -184,7 +200,10 @@ def _write_runs(writer: Writer, runs: list[_Run], kept: set[Value], absent: set[
 
 
 def _stages(runs: list[_Run], gradients: list[Gradient]) -> list[Stage]:
-    """A gradient is handed over once neither it nor its input is read again: a hook may change both."""
+    """A gradient is handed over once neither it nor its input is read again: a hook may change both.
+
+    Small ones wait for more, as they do in DDP's buckets.
+    """
     last = {value.source if value.source is not None else value: at for at, run in enumerate(runs)
             for value in (*run.reads, *run.call.outputs)}  # fmt: skip
     due: dict[int, list[Gradient]] = {}
@@ -192,10 +211,14 @@ def _stages(runs: list[_Run], gradients: list[Gradient]) -> list[Stage]:
         due.setdefault(max(last.get(gradient.ref.value, -1), last.get(gradient.source, -1)) + 1, []).append(gradient)
     if due:
         due[len(runs)] = due.pop(max(due))  # any steps after the last gradient go with it
-    stages, start = [], 0
+    least_bytes = sum(gradient.ref.value.nbytes for gradient in gradients) / _MOST_STAGES
+    stages, start, ready = [], 0, list[Gradient]()
     for end in sorted(due):
+        ready += due[end]
+        if end < len(runs) and len(due) > _MOST_STAGES and sum(g.ref.value.nbytes for g in ready) < least_bytes:
+            continue
         part = runs[start:end]
         sources = sorted({value.source for run in part for value in run.reads if value.source is not None})
-        stages.append(Stage(part, due[end], sources))
-        start = end
+        stages.append(Stage(part, ready, sources))
+        start, ready = end, []
     return stages

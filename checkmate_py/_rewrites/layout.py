@@ -18,9 +18,12 @@ aten = torch.ops.aten
 
 # Ops that take any strides. Custom ops, and some of ATen's, assume the ones that they were traced with.
 _ANY_STRIDES = {
-    "convolution", "convolution_backward", "native_batch_norm_backward", "cudnn_batch_norm_backward", "cat", "clone",
+    "convolution", "convolution_backward", "native_batch_norm_backward", "cat", "clone",
     "_to_copy", "constant_pad_nd", "mean", "sum",
 }  # fmt: skip
+# These want dense tensors, and leave notes for their backward that hold in one layout only.
+_VENDOR_NORMS = {aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
+_VENDOR_NORM_BACKWARDS = {aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default}
 _FAMILIES = ("max_pool", "avg_pool", "upsample_")
 _CONVERSION_WEIGHT = 1.5  # a copy also takes memory, and may be computed again
 
@@ -67,12 +70,22 @@ def _is_flexible(node: Node) -> bool:
         written = [ref for ref in call.refs if ref.value in call.outputs]
         same = all(old is None or old.layout == new.layout for old, new in call.updates)
         return is_pointwise(call.function) and same and bool(makes) and all(r == r.value.whole for r in written)
+    if call.function in _VENDOR_NORMS | _VENDOR_NORM_BACKWARDS:
+        box = _box(call.args[0])
+        return box is not None and box.is_channels_last
     known = name in _ANY_STRIDES or call.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
     return bool(reads or makes) and (known or is_pointwise(call.function))
 
 
 def flexible(graph: Graph) -> list[str]:
     return [node.name for node in graph.nodes if _is_flexible(node)]
+
+
+def _tied(graph: Graph) -> dict[str, str]:
+    """For the backward of each of cuDNN's norms, its forward, whose layout it must share."""
+    forwards = {n.calls[0].returns[1]: n.name for n in graph.nodes if n.calls[0].function in _VENDOR_NORMS}
+    backwards = (node for node in graph.nodes if node.calls[0].function in _VENDOR_NORM_BACKWARDS)
+    return {node.name: forwards[node.calls[0].args[5].value] for node in backwards}
 
 
 def conversion(source: Value, target: Value) -> Call:
@@ -84,6 +97,7 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
     twins: dict[Value, Value] = {}
     makers: dict[Value, Node] = {}
     made: set[Value] = set()
+    tied = _tied(graph)
 
     def twin_of(value: Value) -> Value:
         name = f"{value.name or f'input_{len(twins)}'}.last"
@@ -97,7 +111,7 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
             made.add(wanted)
 
     for node in graph.nodes:
-        if node.name in sites and _is_flexible(node):
+        if tied.get(node.name, node.name) in sites and _is_flexible(node):
             reads, makes = _images(node)
             olds = {old for old, new in node.calls[0].updates if old and new in makes}
             for value in node.calls[0].reads:
@@ -152,6 +166,8 @@ def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Valu
                 users[value].add("eager")
     for name, gain in gain_s.items():
         network.add_edge(*((name, "last") if gain > 0 else ("eager", name)), capacity=round(abs(gain) * 1e9))
+    for pair in _tied(graph).items():
+        network.add_edges_from([pair, pair[::-1]])
     for value, names in users.items():
         if len(names) > 1:  # one copy serves them all: an edge without a capacity is never cut
             network.add_edge((value, "in"), (value, "out"), capacity=round(_CONVERSION_WEIGHT * copy_s(value) * 1e9))

@@ -4,7 +4,7 @@ from . import auto, baselines  # noqa: F401
 from .families import keep_variants
 from .local_search import compile_search as warm_up
 from .settings import Settings
-from .solve import check_settings, could_fit, eager_cost, solve, solve_with
+from .solve import check_settings, could_fit, eager_cost, eager_peak_bytes, solve, solve_with
 from .task import SOLVERS
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "check_settings",
     "could_fit",
     "eager_cost",
+    "eager_peak_bytes",
     "keep_variants",
     "solve",
     "solve_with",

@@ -58,7 +58,7 @@ def check_settings(options: dict[str, Any]) -> Settings:
 def solve_with(problem: Problem, budget: Budget, settings: Settings, start: Sequence[Step] = ()) -> Solution:
     """`start` is a schedule that is known to fit."""
     clock = Clock() if settings.work else Clock(time.monotonic() + settings.time_limit)
-    budget_bytes = budget.in_bytes(eager_cost(problem).peak_bytes if budget.kind == "share" else 0)
+    budget_bytes = budget.in_bytes(eager_peak_bytes(problem) if budget.kind == "share" else 0)
     return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes, start), clock, settings.time_limit)
 
 
@@ -74,6 +74,11 @@ def eager_cost(problem: Problem) -> Replay:
     if plan is None:
         raise CheckmateError("The ops cannot run in their given order, so there is no eager peak. Give bytes.")
     return simulate(problem, index.steps(plan))
+
+
+def eager_peak_bytes(problem: Problem) -> int:
+    """What a share is a share of."""
+    return problem.eager_peak_bytes or eager_cost(problem).peak_bytes
 
 
 def _watch(work: Callable[[], T], clock: Clock, time_limit_s: float) -> T:

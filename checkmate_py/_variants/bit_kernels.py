@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._graph import Layout
+from .._jit import jit
 from .arrays import flat_array
 
-_kernel = numba.njit(cache=True, nogil=True)
+_kernel = jit()
 
 
 def applies_to(layout: Layout) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._flags import products_round_as_convolutions
 from .._graph import Call, Layout, Node
 from . import im2col, matmul, spatial, vendor
 from .context import Context
@@ -79,6 +80,8 @@ def _algorithms(
         yield Call(f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True, spare=few)
         needless = x.size[0] >= _SLICE_COUNTS[0] or min(x.size[2], y.size[2]) < count
         yield Call(f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless)
+    if not products_round_as_convolutions(x.dtype, x.device):
+        return
     if _is_product(weight, how, x, y):
         yield Call("matmul", functions.matmul, args, exact=False)
     elif _suits_im2col(x, weight, how):

@@ -1,17 +1,28 @@
 """Keeps decisions that rounding could flip between forward and a recomputation.
 
 An algorithm that rounds differently moves a number by an ulp, but it can move a top-k by a whole expert. Where a
-recomputation could use another algorithm than the first run, such ops run once and their results are kept.
+recomputation could round otherwise than the first run, by another algorithm or by adding in another order, such
+ops run once and their results are kept.
 """
 
+import torch
+
 from .. import _torch_private as private
-from .._graph import Graph, Node, Value
+from .._graph import Call, Graph, Node, Value
 from .._ops import PREDICATES
 
 _JUMPS = PREDICATES | {
     "bernoulli", "binomial", "ceil", "fake_quantize_per_channel_affine", "fake_quantize_per_tensor_affine",
     "floor", "floor_divide", "fmod", "frac", "heaviside", "poisson", "remainder", "round", "sgn", "sign", "trunc",
 }  # fmt: skip
+# Threads add into one place, or race to write it. Which of these have an ordered kernel depends on the device, the
+# release and the layouts, so none is relied on.
+_UNORDERED = {
+    "bincount", "embedding_bag", "histc", "index_add", "index_copy", "index_put", "index_put_impl", "index_reduce",
+    "max_unpool2d", "max_unpool3d", "put", "scatter", "scatter_add", "scatter_reduce", "segment_reduce",
+    "unsafe_index_put", "unsafe_masked_index_put_accumulate",
+}  # fmt: skip
+_UNORDERED_ON_GPU = {"cumprod", "cumsum", "logcumsumexp"}
 
 
 def keep_decisions(graph: Graph, readers: dict[Value, list[Node]]) -> None:
@@ -21,12 +32,25 @@ def keep_decisions(graph: Graph, readers: dict[Value, list[Node]]) -> None:
         shaken = any(value in unsteady for value in call.inputs)
         if shaken and node.kind == "forward" and _decides(node, readers):
             node.once = True
-        if not node.once and (shaken or not all(other.exact for other in node.calls)):
+        if not node.once and (shaken or not _repeats(call) or not all(other.exact for other in node.calls)):
             unsteady.update(value for value in call.outputs if _is_continuous(value))
 
 
+def _repeats(call: Call) -> bool:
+    """Whether a second run gives the same bits. That is not known of an op from outside PyTorch."""
+    op = call.function
+    if not isinstance(op, private.OpOverload):
+        return True
+    name = private.op_name(op).strip("_").removesuffix("_forward_only")
+    if op.namespace != "aten" or name in _UNORDERED or torch.Tag.nondeterministic_bitwise in op.tags:
+        return False
+    on_gpu = any(value.layout and value.layout.device.type != "cpu" for value in call.outputs)
+    transposed = name == "convolution" and call.args[6]  # cuDNN computes it as a gradient, with atomics
+    return not (on_gpu and (name in _UNORDERED_ON_GPU or transposed))
+
+
 def _is_continuous(value: Value) -> bool:
-    return value.layout is not None and (value.layout.dtype.is_floating_point or value.layout.dtype.is_complex)
+    return value.layout is not None and not value.is_discrete
 
 
 def _decides(node: Node, readers: dict[Value, list[Node]]) -> bool:

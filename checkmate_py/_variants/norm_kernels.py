@@ -6,16 +6,16 @@ half a millisecond a call.
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._graph import Layout
+from .._jit import jit
 from .arrays import flat_array, vector
 from .norm_passes import channel_sums, combine, matrix, table
 
-_per_channel = numba.njit(cache=True, nogil=True, error_model="numpy")
+_per_channel = jit(error_model="numpy")
 
 
 def applies_to(*layouts: Layout) -> bool:

@@ -9,11 +9,11 @@ import math
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._jit import jit
 from . import threads
 from .arrays import flat_array
 
@@ -27,7 +27,7 @@ def matrix(tensor: Tensor) -> tuple[np.ndarray, bool]:
     return flat_array(tensor).reshape(-1, channels if across else space), across
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def _add_across(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products: Any) -> None:
     n = len(a) // 4
     for r in range(n):  # a row from each quarter: four steady streams suit the prefetcher
@@ -44,7 +44,7 @@ def _add_across(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products:
             products[i] += (a[r, i] - a_shift[i]) * (b[r, i] - b_shift[i])
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+@jit(fastmath={"reassoc", "contract"})
 def _add_along(a: Any, b: Any, a_shift: Any, b_shift: Any, sums: Any, products: Any) -> None:
     for r in range(len(a)):
         k = r % len(sums)
@@ -81,7 +81,7 @@ def channel_sums(a: Tensor, b: Tensor, a_shift: np.ndarray, b_shift: np.ndarray)
     return sums[0]
 
 
-@numba.njit(cache=True, nogil=True, fastmath={"contract"})
+@jit(fastmath={"contract"})
 def _mix(first: Any, second: Any, out: Any, across: bool, factors: Any) -> None:
     """`first` is None for `out` itself, so that the loop is vectorized."""
     a, b, mean, c = factors[0], factors[1], factors[2], factors[3]

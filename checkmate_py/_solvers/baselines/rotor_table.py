@@ -6,9 +6,9 @@ It is optimal among persistent schedules: those in which a checkpoint stays unti
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
+from ..._jit import jit
 from ..chain import Action
 
 
@@ -24,7 +24,7 @@ class Costs(NamedTuple):
     backward_peak: Any  # with `saved` and `gradient`
 
 
-@numba.njit(cache=True, nogil=True)
+@jit()
 def _fill(costs: Costs, best: Any, split: Any) -> None:
     """best[row(s, t), m] is the least forward time to reverse groups s..t in m slots; split 0 means save s whole."""
     count, slots = len(costs.time), best.shape[1]

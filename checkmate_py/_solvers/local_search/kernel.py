@@ -2,8 +2,7 @@
 
 import math
 
-import numba
-
+from ..._jit import jit
 from . import tables as T
 from .moves import try_move
 from .repair import below
@@ -73,7 +72,7 @@ def _epoch(t: Tables, moves: int, temperature: float) -> int:
     return fitting
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@jit(error_model="numpy")
 def anneal(tables: Tables, epochs: int, moves: int, temperature: float, cooling: float) -> None:
     """Continue from `current`. The price of an excess byte adapts, to keep the search at the edge of the budget."""
     t = as_pointers(tables)

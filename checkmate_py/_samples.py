@@ -1,0 +1,126 @@
+"""The tensors that an op is measured on, without running the step.
+
+Weights and inputs are the real ones. Activations are noise. Indices, offsets and masks are computed, because a wrong
+one can trip an assert that kills the CUDA context, or make an op look free.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private as private
+from ._execute.codegen import standalone
+from ._graph import Call, Graph, Layout, Node, Value
+from ._ops import is_pointwise
+
+_NOISE_BLOCK = 65_521
+_SMALL_BYTES = 2**20
+# Ops that cost the same on any integers, and ops that make valid integers from any activations.
+_TAKE_ANY = {"_to_copy", "all", "any", "cat", "clone", "copy_", "native_dropout_backward", "sum"}
+_PICK = (
+    "argm",
+    "attention",
+    "batch_norm",
+    "dropout",
+    "kthvalue",
+    "max",
+    "median",
+    "min",
+    "multinomial",
+    "sort",
+    "topk",
+)
+
+
+class Samples:
+    """`arguments` are the graph's inputs. `real_layouts` has the outputs that are not as the trace has them."""
+
+    def __init__(self, arguments: Sequence[Any], real_layouts: Mapping[Value, Layout]) -> None:
+        self._arguments, self._real_layouts = arguments, real_layouts
+        self._generator = torch.Generator().manual_seed(0)
+
+    def computed(self, graph: Graph, node: Node, calls: Sequence[Call], everything: bool) -> dict[Value, Tensor]:
+        """What the calls read that cannot be made up or, with `everything`, all that they read."""
+        read = {value for call in calls for value in call.operands if value.source is None}
+        wanted = read if everything else set() if _takes_any(node) else {v for v in read if v.is_discrete}
+        makers = self._makers(graph, wanted, everything) if wanted else []
+        last_read = {value: at for at, call in enumerate(makers) for value in call.reads}
+        known: dict[Value, Tensor] = {}
+        for at, call in enumerate(makers):
+            # An in-place op works on a copy, since its input may be wanted too.
+            made = standalone(replace(call, overwrites=None))(*self.operands(graph, call, known))
+            known.update(zip((value for value in call.outputs if value.layout), made, strict=True))
+            known = {value: t for value, t in known.items() if value in wanted or last_read.get(value, 0) > at}
+            del made
+        return known
+
+    def operands(self, graph: Graph, call: Call, known: dict[Value, Tensor]) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The arguments of the call as a `standalone` function. What `known` lacks is added to it."""
+        for value in call.reads:
+            if value.layout and value not in known:
+                known[value] = self._make_up(value) if value.source is None else self._input(graph, value.source)
+        sources = {value.source: known[value] for value in call.reads if value.source is not None}
+        return sources, [known[value] for value in call.inputs if value.layout]
+
+    def _makers(self, graph: Graph, wanted: Collection[Value], everything: bool) -> list[Call]:
+        """The calls that lead to `wanted`, back to the inputs or to an op that picks among activations."""
+        calls = [node.calls[0] for node in graph.nodes if not node.optional and node is not graph.boundary]
+        learned = set(graph.boundary.calls[0].outputs)
+        for call in calls:
+            if any(value in learned or self._is_weight(value) for value in call.operands):
+                learned.update(call.outputs)
+        needed, makers = set(wanted), []
+        for call in reversed(calls):
+            if made := needed.intersection(call.outputs):
+                picks = not everything and all(value.is_discrete for value in made) and _picks(call)
+                needed -= made
+                needed.update(v for v in call.operands if not (picks and v in learned and not v.is_discrete))
+                makers.append(call)
+        return makers[::-1]
+
+    def _is_weight(self, value: Value) -> bool:
+        return value.source is not None and isinstance(self._arguments[value.source], torch.nn.Parameter)
+
+    def _input(self, graph: Graph, source: int) -> Tensor:
+        """Small ones are all copied, because some ops write to their statistics without saying so."""
+        tensor = self._arguments[source].detach()
+        layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        if source not in graph.written and layout.nbytes > _SMALL_BYTES:
+            return tensor
+        span = tensor.as_strided((layout.nbytes // layout.dtype.itemsize,), (1,))
+        return span.clone().as_strided(layout.size, layout.stride)
+
+    def _make_up(self, value: Value) -> Tensor:
+        """Floats lie inside (0, 1), where probabilities, logarithms and roots are all defined. Integers are one."""
+        layout = self._real_layouts.get(value, value.whole.layout)
+        flat = torch.empty(layout.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=layout.device)
+        if layout.dtype.is_floating_point or layout.dtype.is_complex or layout.dtype == torch.bool:
+            noise = torch.rand(min(len(flat), _NOISE_BLOCK) or 1, generator=self._generator, device="cpu") * 0.8 + 0.1
+            block = (noise > 0.5 if layout.dtype == torch.bool else noise).to(layout.device, layout.dtype)
+            whole = len(flat) - len(flat) % len(block)
+            flat[:whole].view(-1, len(block)).copy_(block)
+            flat[whole:].copy_(block[: len(flat) - whole])
+        else:
+            flat.fill_(1)
+        return flat.as_strided(layout.size, layout.stride)
+
+
+def _aten_name(call: Call) -> str:
+    op = call.function
+    return private.op_name(op) if isinstance(op, private.OpOverload) and op.namespace == "aten" else ""
+
+
+def _takes_any(node: Node) -> bool:
+    call = node.calls[0]
+    name = _aten_name(call)
+    return node.optional or call.function is None or name in _TAKE_ANY or bool(name and is_pointwise(call.function))
+
+
+def _picks(call: Call) -> bool:
+    """It compares activations, or gives positions among them."""
+    name = _aten_name(call)
+    compares = bool(name) and is_pointwise(call.function) and call.outputs[0].whole.layout.dtype == torch.bool
+    return compares or any(part in name for part in _PICK)
