@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+OLDEST := .venv-oldest
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test test-oldest lint benchmark gpu null-gpu
 
 $(READY): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -16,6 +17,18 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
+# The oldest torch that we support, in an environment of its own.
+$(OLDEST)/ready: setup.cfg pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet "torch==2.11.*" --editable ".[test]"
+	touch $@
+
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal
+
+null-gpu: $(READY)
+	tests/null_gpu/run $(BIN)/python -m pytest -m no_values
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +38,4 @@ benchmark: $(READY)
 	$(BIN)/python benchmarks/training.py all
 
 gpu: $(READY)
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'No CUDA GPU was found.')"
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python benchmarks/training.py all --device cuda --scale 8
+	$(BIN)/python benchmarks/gpu.py

@@ -1,15 +1,24 @@
-"""Measured memory, step time and agreement, beside eager and per-block checkpointing.
+"""Measured memory, step time and agreement, beside eager and what else a user could do.
 
-    python benchmarks/training.py resnet50 planned:0.4 exact:0.5 blocks
+    python benchmarks/training.py resnet50 planned:0.4 blocks channels-last
 
-`planned:F` and `exact:F` get F times eager's measured peak. With no contender named, a workload runs at its usual
-share, beside `blocks`.
+planned:F             optimize, with F times eager's measured peak
+exact:F               the same with exact=True
+blocks                torch.utils.checkpoint around each block
+channels-last         eager with channels-last weights
+channels-last-blocks  both of those
+partitioner:F         torch.compile with activation_memory_budget=F, on eager's kernels
+inductor:F            the same with Inductor's fused kernels
+
+With no contender named, a workload is planned at its usual share, beside `blocks`. The exit status is 1 if a planned
+step differs from eager's or passes its budget.
 """
 
 import argparse
 import copy
 import ctypes
 import platform
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -21,8 +30,11 @@ from workloads import BLOCKS, WORKLOADS
 
 import checkmate_py as cm
 from checkmate_py._agreement import Reference, describe_drift
+from checkmate_py._bench.contest import compile_within
 from checkmate_py._budget import format_bytes, format_seconds
 from checkmate_py._trainee import Trainee, median_times_s
+
+BACKENDS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor"}
 
 
 def reuse_freed_memory() -> None:
@@ -32,56 +44,82 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def prepare(model: nn.Module, contender: str, eager_peak_bytes: int) -> nn.Module:
+def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit: float) -> nn.Module:
     kind, _, share = contender.partition(":")
     if kind in ("planned", "exact"):
-        return cm.optimize(model, int(float(share) * eager_peak_bytes), exact=kind == "exact")
-    if kind != "blocks":
-        raise SystemExit(f"Unknown contender {contender!r}. Use planned:F, exact:F or blocks.")
-    for block in (module for module in model.modules() if type(module).__name__ in BLOCKS):
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        cm.optimize(model, int(float(share) * eager_peak_bytes), exact=kind == "exact", time_limit=time_limit)
+    elif kind in BACKENDS:
+        compile_within(float(share), model, BACKENDS[kind])
+    elif kind not in ("blocks", "channels-last", "channels-last-blocks"):
+        raise SystemExit(f"Unknown contender {contender!r}. See --help.")
+    if kind.startswith("channels-last"):
+        model.to(memory_format=torch.channels_last)
+    for block in model.modules() if kind.endswith("blocks") else ():
+        if type(block).__name__ in BLOCKS:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     return model
 
 
-def compare(name: str, options: argparse.Namespace) -> None:
+def reserved_bytes(trainee: Trainee) -> int:
+    """What the caching allocator takes from the card for a few steps, which is what runs out."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    for _ in range(3):
+        trainee.step()
+    return torch.cuda.max_memory_reserved() - before
+
+
+def compare(name: str, options: argparse.Namespace) -> bool:
     build, usual_share = WORKLOADS[name]
     torch.manual_seed(0)
-    model, inputs = build(options.scale)
-    eager = Trainee(model.to(options.device), tuple(tensor.to(options.device) for tensor in inputs), {})
-    trainees, peaks, notes = {"eager": eager}, {"eager": eager.peak_bytes()}, {"eager": ""}
+    (model, inputs), dtype = build(options.scale), getattr(torch, options.dtype)
+    inputs = tuple(x.to(options.device, dtype if x.is_floating_point() else x.dtype) for x in inputs)
+    eager = Trainee(model.to(options.device, dtype), inputs, {})
     reference = Reference(eager)
+    trainees, peaks, notes, drifts = {"eager": eager}, {"eager": eager.peak_bytes()}, {"eager": ""}, {}
     for contender in options.contenders or [f"planned:{usual_share}", "blocks"]:
-        trainee = trainees[contender] = replace(eager, model=prepare(copy.deepcopy(model), contender, peaks["eager"]))
+        prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
+        trainee = trainees[contender] = replace(eager, model=prepared)
         start = time.perf_counter()
-        verdict = describe_drift(*reference.drift(trainee.outcome()))
-        notes[contender] = f"first step {time.perf_counter() - start:3.0f} s, {verdict}"
+        drifts[contender], worst = reference.drift(trainee.outcome())
+        notes[contender] = (
+            f"first step {time.perf_counter() - start:3.0f} s, {describe_drift(drifts[contender], worst)}"
+        )
     peaks |= {contender: trainee.peak_bytes() for contender, trainee in trainees.items()}
     times = median_times_s({c: trainee.step for c, trainee in trainees.items()}, options.rounds, eager.device)
+    sound = True
     for contender, trainee in trainees.items():
         for schedule in cm.schedules(trainee.model):
             if options.verbose:
                 print(schedule)
             shares = schedule.peak_bytes / peaks[contender], schedule.time_s / times[contender]
             notes[contender] += "; predicted/measured peak {:.4f}, time {:.2f}".format(*shares)
-    for contender in trainees:
+            sound &= drifts[contender] <= 1 and peaks[contender] <= schedule.budget_bytes
+    for contender, trainee in trainees.items():
         memory = f"{format_bytes(peaks[contender]):>10} x{peaks[contender] / peaks['eager']:.2f}"
+        if eager.device.type == "cuda":
+            memory += f"  reserved {format_bytes(reserved_bytes(trainee)):>10}"
         speed = f"{format_seconds(times[contender]):>9} x{times[contender] / times['eager']:.2f}"
-        print(f"{name:13}{contender:13}memory {memory}  step {speed}  {notes[contender]}", flush=True)
+        print(f"{name:16}{contender:21}memory {memory}  step {speed}  {notes[contender]}", flush=True)
+    return sound
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=["all", *WORKLOADS])
     parser.add_argument("contenders", nargs="*")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--time-limit", type=float, default=30, help="of each solve, in seconds")
     parser.add_argument("--verbose", action="store_true", help="print each schedule")
     options = parser.parse_args()
     reuse_freed_memory()
-    for name in WORKLOADS if options.workload == "all" else [options.workload]:
-        compare(name, options)
+    sound = [compare(name, options) for name in (WORKLOADS if options.workload == "all" else [options.workload])]
+    return 0 if all(sound) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

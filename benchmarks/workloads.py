@@ -9,7 +9,10 @@ from torch.nn import functional as F
 
 Workload = tuple[nn.Module, tuple[Tensor, ...]]
 
-BLOCKS = ("Bottleneck", "Inception", "InvertedResidual", "VggStage", "DoubleConv", "GPT2Block")
+BLOCKS = (
+    "Bottleneck", "Inception", "InvertedResidual", "_DenseBlock", "VggStage", "DoubleConv", "EncoderBlock", "GPT2Block",
+    "LlamaDecoderLayer",
+)  # fmt: skip
 """The classes that one would wrap in torch.utils.checkpoint by hand."""
 
 
@@ -63,10 +66,26 @@ def _classifier(net: nn.Module, batch: int, side: int = 224) -> Workload:
     return WithCrossEntropy(net), (torch.randn(batch, 3, side, side), torch.randint(1000, (batch,)))
 
 
-def _torchvision(name: str, scale: int = 1, **options: bool) -> Workload:
+def _torchvision(name: str, scale: int = 1, batch: int = 16, **options: bool) -> Workload:
     import torchvision
 
-    return _classifier(torchvision.models.get_model(name, **options), 16 * scale)
+    return _classifier(torchvision.models.get_model(name, **options), batch * scale)
+
+
+def resnet50_frozen(scale: int = 1) -> Workload:
+    """With its norms in evaluation mode, as in detection and fine-tuning."""
+    model, inputs = resnet50(scale)
+    return model.eval(), inputs
+
+
+def vit(scale: int = 1) -> Workload:
+    """ViT-Tiny."""
+    import torchvision
+
+    sizes = {"num_layers": 12, "num_heads": 3, "hidden_dim": 192, "mlp_dim": 768}
+    net = torchvision.models.VisionTransformer(image_size=224, patch_size=16, **sizes)
+    net.heads.head.reset_parameters()  # it starts at zero, and no gradient would pass it
+    return _classifier(net, 24 * scale)
 
 
 def vgg16(scale: int = 1) -> Workload:
@@ -91,16 +110,39 @@ def gpt2(scale: int = 1) -> Workload:
     return NextTokenLoss(transformers.GPT2LMHeadModel(config).train()), (torch.randint(8192, (4 * scale, 512)),)
 
 
+def _llama(scale: int = 1, *, batch: int, length: int, **sizes: int) -> Workload:
+    import transformers
+
+    config = transformers.LlamaConfig(max_position_embeddings=length, **sizes)
+    tokens = torch.randint(config.vocab_size, (batch * scale, length))
+    return NextTokenLoss(transformers.LlamaForCausalLM(config).train()), (tokens,)
+
+
+# The logits set the first one's peak. The second has a long sequence, where a square mask would.
+llama = partial(
+    _llama, batch=4, length=512, num_hidden_layers=12, hidden_size=256, intermediate_size=688, num_attention_heads=4,
+    vocab_size=32000,
+)  # fmt: skip
+llama_long = partial(
+    _llama, batch=2, length=4096, num_hidden_layers=4, hidden_size=128, intermediate_size=1024, num_attention_heads=2,
+    vocab_size=256,
+)  # fmt: skip
+densenet121 = partial(_torchvision, "densenet121", batch=8)
 resnet50 = partial(_torchvision, "resnet50")
 googlenet = partial(_torchvision, "googlenet", aux_logits=False, init_weights=True)
 mobilenet_v2 = partial(_torchvision, "mobilenet_v2")
 
 WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
     "resnet50": (resnet50, 0.4),
+    "resnet50_frozen": (resnet50_frozen, 0.4),
     "googlenet": (googlenet, 0.4),
     "mobilenet_v2": (mobilenet_v2, 0.4),
+    "densenet121": (densenet121, 0.3),
     "vgg16": (vgg16, 0.8),
     "unet": (unet, 0.55),
+    "vit": (vit, 0.3),
     "gpt2": (gpt2, 0.4),
+    "llama": (llama, 0.3),
+    "llama_long": (llama_long, 0.34),
 }
 """Each with the share of eager's peak that it is usually run at."""

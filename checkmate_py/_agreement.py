@@ -41,7 +41,7 @@ class Reference:
         weights = [weight.data for weight in eager.model.parameters() if weight.is_floating_point()]
         with eager.undone(), _Precision() as precision:
             eager.step()
-        ulp = max([precision.ulp, *(torch.finfo(weight.dtype).eps for weight in weights)])
+        ulp = self.ulp = max([precision.ulp, *(torch.finfo(weight.dtype).eps for weight in weights)])
         for _ in range(_NOISE_RUNS):
             with eager.undone():
                 for weight in weights:

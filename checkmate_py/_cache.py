@@ -43,7 +43,7 @@ def write(kind: str, key: str, data: Any) -> None:
         (folder() / kind).mkdir(parents=True, exist_ok=True)
         write_data(folder() / kind / f"{key}.json", {"checksum": digest(key, data), "data": data}, durable=False)
     except (OSError, CheckmateError):
-        warn_unwritable()
+        _warn_unwritable()
 
 
 @contextlib.contextmanager
@@ -54,11 +54,11 @@ def lock(key: str) -> Iterator[None]:
             (folder() / "locks").mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(folder() / "locks" / key))
         except OSError:
-            warn_unwritable()
+            _warn_unwritable()
         yield
 
 
-def warn_unwritable() -> None:
+def _warn_unwritable() -> None:
     warnings.warn(
         f"Cannot write to the cache {folder()}, so the next run will plan again. "
         "Set CHECKMATE_CACHE to a folder that can be written.",

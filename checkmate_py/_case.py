@@ -81,12 +81,12 @@ class Case:
     @cached_property
     def eager_problem(self) -> Problem:
         """Eager's ops alone, with the sizes that the allocator usually counts."""
-        return self._timed(self.graph, padded=False)
+        return self._timed(self.graph, estimate=True)
 
-    def _timed(self, graph: Graph, padded: bool) -> Problem:
+    def _timed(self, graph: Graph, estimate: bool = False) -> Problem:
         with one_at_a_time:
             try:
-                return build_problem(graph, self.name, self.profiler, padded=padded)
+                return build_problem(graph, self.name, self.profiler, estimate=estimate)
             finally:
                 self.profiler.tidy()
 
@@ -103,7 +103,7 @@ class Case:
         key = _cache.digest(dict(form))
         with one_at_a_time:
             if key not in self._problems:
-                problem = self._timed(self.shaped(form), padded=True)
+                problem = self._timed(self.shaped(form))
                 if self.profiler.rounding.slack:
                     problem = replace(problem, eager_peak_bytes=eager_cost(self.eager_problem).peak_bytes)
                 self._problems[key] = problem

@@ -17,14 +17,14 @@ _SCALARS, _SCALAR_BYTES = 2, 8
 
 
 def build_problem(
-    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, padded: bool = True
+    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, estimate: bool = False
 ) -> Problem:
     """With `only`, just those variants are measured, and for memory alone: enough to check a schedule.
 
-    A budget must hold whatever blocks the allocator has cached, so sizes are `padded` with the most that it can add.
-    Without that they are the likely ones, for an estimate.
+    A budget must hold whatever blocks the allocator has cached, so sizes are padded with the most that it can add.
+    For an `estimate` they are the likely ones, and an op that is too large to measure is taken to cost nothing more.
     """
-    builder = _Builder(graph, profiler, only is None, padded)
+    builder = _Builder(graph, profiler, only is None, estimate)
     ops = []
     with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
         for node in graph.nodes:
@@ -46,9 +46,9 @@ def build_problem(
 
 
 class _Builder:
-    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, padded: bool) -> None:
-        self.graph, self.profiler, self.timed, self.padded = graph, profiler, timed, padded
-        self.counted = profiler.rounding.most if padded else profiler.rounding.least
+    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, estimate: bool) -> None:
+        self.graph, self.profiler, self.timed, self.estimate = graph, profiler, timed, estimate
+        self.counted = profiler.rounding.least if estimate else profiler.rounding.most
         self.largest_bytes = max((value.nbytes for node in graph.nodes for value in node.calls[0].outputs), default=0)
 
     def size(self, value: Value) -> int:
@@ -63,6 +63,8 @@ class _Builder:
         else:
             calls = self._worth_measuring(node, calls)
             measured = self.profiler.measure(self.graph, node, calls, self.timed)
+        if self.estimate:
+            measured = [m or Measurement() for m in measured]
         found = [self._variant(call, m) for call, m in zip(calls, measured, strict=True) if m is not None]
         return tuple(_without_noise(variant, found[0]) for variant in found)
 
@@ -77,7 +79,7 @@ class _Builder:
 
     def _variant(self, call: Call, measurement: Measurement) -> Variant:
         new_bytes = sum(map(self.size, call.outputs)) - (self.size(call.overwrites) if call.overwrites else 0)
-        workspace = max((measurement.padded_bytes if self.padded else measurement.peak_bytes) - new_bytes, 0)
+        workspace = max((measurement.peak_bytes if self.estimate else measurement.padded_bytes) - new_bytes, 0)
         workspace += _SCALARS * self.counted(_SCALAR_BYTES)
         if call.generator_state is not None:
             workspace += self.size(call.generator_state)  # a replay sets the present state aside

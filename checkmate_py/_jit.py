@@ -1,7 +1,9 @@
 """numba's compiler, with a disk cache wherever one can be written."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numba
@@ -22,7 +24,16 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
                     return compiled
             finally:
                 numba.config.CACHE_DIR = usual
-        _cache.warn_unwritable()
+        _warn_once()
         return compiled
 
     return compile_lazily
+
+
+@cache
+def _warn_once() -> None:
+    warnings.warn(
+        "No folder for compiled kernels can be written, so each process compiles them again. "
+        "Set CHECKMATE_CACHE to a folder that can be written.",
+        stacklevel=1,
+    )

@@ -22,6 +22,7 @@ from ._schedule import Schedule
 from ._sharing.arena import plan_arena
 
 _MOST_SHAPES = 512  # whose programs are kept
+_UNCHECKED_ON = {"cuda"}  # where the host's time counts, layouts that were measured are not checked at every step
 
 
 class _Ready(NamedTuple):
@@ -130,7 +131,7 @@ class PlannedForward:
 def _program(case: Case, schedule: Schedule, steps: Sequence[Step]) -> Program:
     graph = case.shaped(schedule.rewrites)
     if not case.arena:
-        return Program(graph, steps, case.conforming(schedule))
+        return Program(graph, steps, case.conforming(schedule) if graph.device.type in _UNCHECKED_ON else ())
     calls = {(node.name, call.name): call for node in graph.nodes for call in node.calls}
 
     def can_place(at: int, value: str) -> bool:

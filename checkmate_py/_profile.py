@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -30,6 +31,7 @@ _MOST_REPEATS = 5
 _LEAST_REPEATS = 2
 _ENOUGH_S = 0.06
 _CLOSE, _CLOSE_REPEATS = 1.35, 3  # calls this near the best are told apart by more runs
+_EVICTS_ITSELF = 8  # an op that touches this many times the caches' size finds next to nothing there anyway
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
 
 
@@ -144,15 +146,26 @@ class Profiler:
         if not _tensors(calls[0].outputs) and not graph.written.intersection(v.source for v in calls[0].reads):
             return [Measurement(time_s=0.0) for _ in calls]  # a check, which made-up data would fail
         with self._undisturbed():
-            with contextlib.suppress(RuntimeError, IndexError, ValueError):  # noise has no Cholesky factor, say
-                return self._run_on(graph, node, calls, timed, all_real=False)
-            try:
-                return self._run_on(graph, node, calls, timed, all_real=True)
-            except (RuntimeError, IndexError, ValueError) as error:
-                raise CheckmateError(
-                    f"Cannot measure {node.name}{f' in {node.module}' if node.module else ''}, which fails on these "
-                    f"inputs: {str(error).partition(chr(10))[0].rstrip('.')}. Check that the step runs in eager."
-                ) from error
+            found = self._run_on_samples(graph, node, calls, timed)
+            for at in (at for at, measurement in enumerate(found) if measurement is None):
+                self.tidy()  # the other calls' inputs, or cached blocks of the wrong size, may have been in its way
+                (found[at],) = self._run_on_samples(graph, node, [calls[at]], timed)
+                if found[at] is None:
+                    log.warning(
+                        "The variant %s of %s does not fit in memory, and is left out.", calls[at].name, node.name
+                    )
+        return found
+
+    def _run_on_samples(self, graph: Graph, node: Node, calls: list[Call], timed: bool) -> list[Measurement | None]:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):  # noise has no Cholesky factor, say
+            return self._run_on(graph, node, calls, timed, all_real=False)
+        try:
+            return self._run_on(graph, node, calls, timed, all_real=True)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise CheckmateError(
+                f"Cannot measure {node.name}{f' in {node.module}' if node.module else ''}, which fails on these "
+                f"inputs: {str(error).partition(chr(10))[0].rstrip('.')}. Check that the step runs in eager."
+            ) from error
 
     def _run_on(
         self, graph: Graph, node: Node, calls: list[Call], timed: bool, all_real: bool
@@ -168,7 +181,6 @@ class Profiler:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                log.warning("The variant %s of %s does not fit in memory, and is left out.", call.name, node.name)
         if timed:
             times = self._times(steps, sum(value.nbytes for value in (*calls[0].reads, *calls[0].outputs)))
             found = {at: replace(found[at], time_s=time_s) for at, time_s in times.items()}
@@ -216,22 +228,23 @@ class Profiler:
                 wanted = 1 if at not in close else _CLOSE_REPEATS if len(close) > 1 else _LEAST_REPEATS
                 if repeat < wanted or sum(seen) < _ENOUGH_S:
                     seen.append(self._cold_time_s(steps[at], touched_bytes))
-        return {at: min(seen) for at, seen in times.items()}
+        return {at: min(seen) for at, seen in times.items() if min(seen) < math.inf}
 
     def _cold_time_s(self, step: Callable[[], object], touched_bytes: int) -> float:
-        """In a real step, a large op does not find its tensors in the caches."""
+        """Infinite if memory runs out. In a real step, a large op does not find its tensors in the caches."""
         nbytes = self._backend.cache_bytes()
-        if touched_bytes >= nbytes // 4:
-            try:
+        try:
+            if touched_bytes > _EVICTS_ITSELF * nbytes:
+                self._evictor = None
+            elif touched_bytes >= nbytes // 4:
                 if self._evictor is None:
                     self._evictor = torch.zeros(nbytes // 4, dtype=torch.float32, device=self._backend.device)
                 self._evictor.sum()
-                return self._backend.op_time_s(step)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._evictor = None  # an op that leaves no room for it is larger than any cache
-        return self._backend.op_time_s(step)
+            return self._backend.op_time_s(step)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return math.inf
 
 
 def _tensors(values: tuple[Value, ...]) -> list[Value]:

@@ -125,6 +125,11 @@ def is_models_own(node: torch.fx.Node) -> bool:
     return node.op == "placeholder" and str(node.target).lower().startswith("l_forward_")
 
 
+def is_draw(node: torch.fx.Node) -> bool:
+    """Whether this input of Dynamo's graph is a number from Python's generator."""
+    return str(node.target).startswith("random_value_")
+
+
 def inlined(target: Any) -> bool:
     """Wrappers whose first argument is a graph that can simply be run."""
     return isinstance(target, HigherOrderOperator) and target.name() in ("tag_activation_checkpoint", "wrap")

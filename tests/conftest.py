@@ -7,6 +7,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin, and would starv
     os.environ["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // 2, 1))
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
 
+IS_NULL_GPU = "null-gpu" in os.environ.get("LD_PRELOAD", "")
+if IS_NULL_GPU:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it cannot run these kernels
+
 
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):

@@ -41,6 +41,28 @@ def test_every_public_name_exists_and_is_documented():
     assert all(getattr(cm, name).__doc__ and f"`{name}" in manual for name in cm.__all__)
 
 
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_read_only_install_and_home(has_cache, tmp_path, monkeypatch):
+    """A file in place of each folder stops root too."""
+    shutil.copytree(ROOT / "checkmate_py", tmp_path / "checkmate_py", ignore=shutil.ignore_patterns("__pycache__"))
+    for blocked in (tmp_path / "home", *(file.with_name("__pycache__") for file in tmp_path.rglob("__init__.py"))):
+        blocked.touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("CHECKMATE_CACHE", str(tmp_path / "cache") if has_cache else "")
+    for name in ("XDG_CACHE_HOME", "NUMBA_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    script = """
+import torch, checkmate_py._solvers
+from checkmate_py._variants import bit_kernels
+bit_kernels.pack(torch.ones(16), bits := torch.zeros(2, dtype=torch.uint8))
+print(bit_kernels.__file__, bits.tolist())
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.startswith(str(tmp_path)) and done.stdout.endswith("[255, 255]\n"), done.stderr
+    assert done.stderr.count("Set CHECKMATE_CACHE") == (not has_cache)
+    assert bool(list(tmp_path.rglob("*.nbi"))) == has_cache
+
+
 def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "checkmate_py", source / "checkmate_py", ignore=shutil.ignore_patterns("__pycache__"))

@@ -40,7 +40,7 @@ class Contest:
         entries += [(Cell("eager", None, "measured"), restore), (Cell("blocks", None, "measured"), _checkpoint_blocks)]  # type: ignore[list-item]
         for budget in dict.fromkeys(cell.budget_bytes or 0 for cell, _ in results):
             share = min(budget / predicted.peak_bytes, 1.0)
-            entries.append((Cell("torch.compile", budget, "measured"), partial(self._compile, share)))
+            entries.append((Cell("torch.compile", budget, "measured"), partial(compile_within, share)))
         cells = []
         with progress_bar("Measuring", len(entries), "runs") as bar, eager.undone():
             for cell, prepare in entries:
@@ -62,20 +62,21 @@ class Contest:
             return replace(cell, status=FAILED, note=str(error).strip().partition("\n")[0] or repr(error))
         return replace(cell, measured_time_share=times["it"] / times["eager"])
 
-    def _compile(self, share: float, model: nn.Module) -> None:
-        """With eager's kernels, as ours has. Its budget is a share of the saved activations, not of the peak."""
-        forward = model.forward
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return forward(*args, **kwargs)
+def compile_within(share: float, model: nn.Module, backend: str = "aot_eager_decomp_partition") -> None:
+    """By default with eager's kernels, as ours has. The share is of the saved activations, not of the peak."""
+    forward = model.forward
 
-        compiled = torch.compile(private.private_copy(call), backend="aot_eager_decomp_partition", dynamic=False)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
 
-        def budgeted(*args: Any, **kwargs: Any) -> Any:
-            with private.compile_budget(share):
-                return compiled(*args, **kwargs)
+    compiled = torch.compile(private.private_copy(call), backend=backend, dynamic=False)
 
-        model.forward = budgeted
+    def budgeted(*args: Any, **kwargs: Any) -> Any:
+        with private.compile_budget(share):
+            return compiled(*args, **kwargs)
+
+    model.forward = budgeted
 
 
 def _checkpoint_blocks(model: nn.Module) -> None:

@@ -175,8 +175,8 @@ class _Trial:
             return False
         case = capture_case(trainee.model, trainee.args, trainee.kwargs, replace(self.options, drop_logits=False))
         every = {(node.name, call.name) for node in case.graph.nodes for call in node.calls}
-        problem = build_problem(case.graph, case.name, case.profiler, only=every, padded=False)
-        return all(op.variants for op in problem.ops) and eager_cost(problem).peak_bytes <= room
+        problem = build_problem(case.graph, case.name, case.profiler, only=every, estimate=True)
+        return eager_cost(problem).peak_bytes <= room
 
     def plan(self, max_overhead: float | None, batch: int) -> Schedule | None:
         trainee, room = self._sized(batch)
@@ -191,6 +191,7 @@ class _Trial:
 
     def total_bytes(self, batch: int, schedule: Schedule | None = None) -> int | None:
         """Measured, or None if it is too much. The optimizer's own step holds the gradients and its temporaries."""
+        backend(self.example.device).release_cached()  # what other sizes left would fragment it
         trainee, room = self._sized(batch)
         try:
             if schedule:

@@ -149,12 +149,12 @@ class Capture:
         return CheckmateError(f"Cannot trace {self._model_name} whole{_place(frames)}: {reason.rstrip('.')}. {_ADVICE}")
 
 
-def _backend(module: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    return _running(trace_step(module))
+def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+    return _running(trace_step(module, inputs))
 
 
 def _frozen_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    return _running(trace_step(module, inputs))
+    return _running(trace_step(module, inputs, frozen=True))
 
 
 def _running(trace: Trace) -> Callable[..., Sequence[Any]]:

@@ -25,19 +25,26 @@ class TraceFailure(Exception):
         self.stack = stack
 
 
-def trace_step(module: fx.GraphModule, frozen_inputs: Sequence[Any] | None = None) -> Trace:
-    """Call this inside a Dynamo back end. With `frozen_inputs`, the weights among them will never change."""
-    trace = _trace_either_way(module, [])
-    if (folded := fold(module, trace.written, frozen_inputs)) is None:
+def trace_step(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = False) -> Trace:
+    """Call this inside a Dynamo back end. If `frozen`, the weights among the inputs will never change."""
+    examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
+    trace = _trace_either_way(module, examples, [])
+    if (folded := fold(module, trace.written, inputs if frozen else None)) is None:
         return trace
-    if frozen_inputs is not None:
-        return _trace_either_way(folded, [])
-    trace.folded = _trace_either_way(folded, trace.constants)
+    if frozen:
+        return _trace_either_way(folded, examples, [])
+    trace.folded = _trace_either_way(folded, examples, trace.constants)
     return trace
 
 
-def _trace_either_way(module: fx.GraphModule, constants: list[torch.Tensor]) -> Trace:
-    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+def _example(placeholder: fx.Node) -> Any:
+    """Dynamo passes a draw of Python's generator in double precision, though its example is in single."""
+    example = placeholder.meta["example_value"]
+    is_draw = isinstance(example, torch.Tensor) and example.dtype == torch.float32 and private.is_draw(placeholder)
+    return example.double() if is_draw else example
+
+
+def _trace_either_way(module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor]) -> Trace:
     try:
         return _trace(module, examples, constants, contextlib.nullcontext())
     except TraceFailure:
