@@ -27,7 +27,7 @@ test-oldest: $(OLDEST)/ready
 	$(OLDEST)/bin/python -m pytest --numprocesses 2 --dist worksteal
 
 null-gpu: $(READY)
-	tests/null_gpu/run $(BIN)/python -m pytest -m no_values
+	tests/null_gpu/run $(BIN)/python -m pytest -m "cuda and no_values"
 
 lint: $(READY)
 	$(BIN)/ruff check .

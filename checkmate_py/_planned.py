@@ -157,7 +157,7 @@ def _check_not_aliased(trace: Trace, arguments: Sequence[Any]) -> None:
     """The trace gives each input its own storage, which matters only for those that the model writes."""
     if not trace.written:
         return
-    storages = [private.storage_key(item) if isinstance(item, torch.Tensor) else None for item in arguments]
+    storages = private.storage_keys(arguments)
     written = {storages[source] for source in trace.written if source < len(arguments)}
     if sum(key in written for key in storages) > len(written):
         raise CheckmateError(

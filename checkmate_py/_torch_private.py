@@ -6,7 +6,7 @@ import logging
 import traceback
 import types
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,14 @@ MOST_TRACES = 128
 LIBRARY_PATH = torch._C.__file__
 
 TRACING_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+# Common ops whose Python bindings take the same arguments, and parse them in half the time.
+_BINDINGS = {
+    torch.ops.aten.add_.Tensor: torch.Tensor.add_,
+    torch.ops.aten.convolution.default: torch.convolution,
+    torch.ops.aten.cudnn_batch_norm.default: torch.cudnn_batch_norm,
+    torch.ops.aten.relu_.default: torch.relu_,
+}
 
 _LOGGER_METHODS = ("debug", "info", "warning", "error", "exception", "log", "warning_once", "info_once")
 
@@ -174,11 +182,16 @@ def op_name(op: Any) -> str:
 
 def entry_point(function: Any) -> Any:
     """The compiled function behind an op, which is called without a Python frame. Any other function as it is."""
-    return function._op if type(function) is OpOverload else function
+    return _BINDINGS.get(function, function._op) if type(function) is OpOverload else function
 
 
 def storage_key(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def storage_keys(items: Sequence[Any]) -> list[int | None]:
+    """The same for each real tensor, without making its storage's Python object."""
+    return [torch._C._storage_id(item) if isinstance(item, torch.Tensor) else None for item in items]
 
 
 def version(tensor: torch.Tensor) -> int:

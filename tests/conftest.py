@@ -36,5 +36,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
 def device(request):
     # TF32 and nondeterministic kernels would make eager differ from itself by more than the tests allow.
+    # With sums in half precision, no convolution would be offered as a product.
+    matmul = torch.backends.cuda.matmul
+    usual, matmul.allow_bf16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction, False
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield request.param
+    matmul.allow_bf16_reduced_precision_reduction = usual

@@ -22,6 +22,7 @@ MODELS = {
 }
 
 
+@pytest.mark.no_values
 @pytest.mark.parametrize("name", MODELS)
 def test_the_prediction_is_just_above_the_measured_peak(name, device):
     net, x = MODELS[name]()
@@ -39,6 +40,7 @@ def test_the_prediction_is_just_above_the_measured_peak(name, device):
     assert measured < 0.5 * eager
 
 
+@pytest.mark.no_values
 def test_the_smallest_budget_works_even_with_an_empty_cache(device, tmp_path, monkeypatch):
     model, x = Scored(convnet()).to(device), images(device=device)
     with pytest.raises(cm.BudgetTooSmall, match=r"set at \S+ in net\.\d") as refusal:
@@ -47,6 +49,7 @@ def test_the_smallest_budget_works_even_with_an_empty_cache(device, tmp_path, mo
     assert peak_of(optimized(model, refusal.value.smallest, reserve=4096), x) <= refusal.value.smallest - 4096
 
 
+@pytest.mark.no_values
 def test_outputs_and_incoming_gradients_are_inside_the_budget(device):
     model, x = optimized(perceptron(8).to(device), "70%"), table(4096, device)
 
@@ -66,6 +69,7 @@ def test_a_smaller_shape_stays_within_the_budget():
     assert all(peak_of(model, images(*shape)) <= budget for shape in ((7, 32), (8, 30), (1, 32)))
 
 
+@pytest.mark.no_values
 def test_nothing_is_held_between_steps_or_after_a_skipped_backward(device):
     model, x, losses = optimized(convnet(dropout=0.1).to(device)), images(device=device), []
     model(x)

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 @pytest.mark.skipif(not (shutil.which("gcc") and shutil.which("nm")), reason="the null GPU is built with gcc and nm")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="those tests run on the GPU that is here")
 def test_the_host_side_of_cuda():
-    command = [HERE / "null_gpu" / "run", sys.executable, "-m", "pytest", "-q", "-m", "no_values"]
+    command = [HERE / "null_gpu" / "run", sys.executable, "-m", "pytest", "-q", "-m", "cuda and no_values"]
     done = subprocess.run(command, cwd=HERE.parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     summary = done.stdout.splitlines()[-1]

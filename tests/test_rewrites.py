@@ -181,7 +181,7 @@ def test_a_norm_runs_from_its_output_only_while_its_scale_allows(scale, device):
                 model(x).backward()
             seen.append([p.grad for p in model.parameters()])
         assert_same(*seen, 1e-12)
-        assert bool(dispatched.batches("reciprocal")) == (changed is None)
+        assert bool(dispatched.batches("reciprocal")) == (changed is None and device == "cpu")
 
 
 def test_the_solver_takes_a_norms_output_where_that_saves_time(monkeypatch, empty_cache):

@@ -150,6 +150,9 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
     family, names = PROVIDERS[provider].family, set()
     offered = family != "compiled" or (dtype, device) == (torch.float32, "cpu")
     offered &= provider != "dropout_from_bits" or device == "cpu"
+    # On CUDA, the statistics of half-precision weights are single.
+    offered &= (provider, dtype, device) != ("batch_norm_from_statistics", torch.bfloat16, "cuda")
+    signs = {"from-bits"} if provider == "dropout_from_bits" else {family, "from-input"}
     for model, shape in EXAMPLES[provider]:
         case, inputs = captured(model.to(device, dtype), torch.randn(shape, device=device).to(dtype))
         graph, values, compared = case.shaped({}), {}, set()
@@ -171,7 +174,7 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
                         else:
                             assert call is first
                             values[value] = tensor
-        assert bool(compared & {family, "from-input"}) == offered, f"{provider} on {model}"
+        assert bool(compared & signs) == offered, f"{provider} on {model}"
         names |= compared
     assert names >= NAMES.get(provider, set())
 
