@@ -3,9 +3,8 @@
 import contextlib
 import hashlib
 import logging
-import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -22,16 +21,12 @@ from ._errors import CheckmateError
 from ._execute.codegen import standalone
 from ._graph import Call, Graph, Layout, Node, Ref, Value, map_leaves
 from ._samples import Samples
+from ._stopwatch import Stopwatch
 
 log = logging.getLogger("checkmate_py")
 
 CLEAR_WIN = 0.05  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
-_MOST_REPEATS = 5
-_LEAST_REPEATS = 2
-_ENOUGH_S = 0.06
-_CLOSE, _CLOSE_REPEATS = 1.35, 3  # calls this near the best are told apart by more runs
-_EVICTS_ITSELF = 8  # an op that touches this many times the caches' size finds next to nothing there anyway
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
 
 
@@ -61,7 +56,7 @@ class Profiler:
         self._known: dict[str, Measurement | None] = {}
         self._keys: dict[int, tuple[Call, str]] = {}
         self._has_run: set[str] = set()
-        self._evictor: torch.Tensor | None = None
+        self._stopwatch = Stopwatch(device)
 
     def key(self, call: Call) -> str:
         if id(call) not in self._keys:
@@ -99,7 +94,7 @@ class Profiler:
 
     def tidy(self) -> None:
         """Leave nothing cached of the blocks that timing took, for the first step's gradients to be cut from."""
-        self._evictor = None
+        self._stopwatch.release()
         self._backend.release_cached()
 
     def _look_up(self, key: str, timed: bool) -> bool:
@@ -182,7 +177,7 @@ class Profiler:
                 if not is_out_of_memory(error):
                     raise
         if timed:
-            times = self._times(steps, sum(value.nbytes for value in (*calls[0].reads, *calls[0].outputs)))
+            times = self._stopwatch.times_s(steps, sum(value.nbytes for value in (*calls[0].reads, *calls[0].outputs)))
             found = {at: replace(found[at], time_s=time_s) for at, time_s in times.items()}
         return [found.get(at) for at in range(len(calls))]
 
@@ -198,12 +193,7 @@ class Profiler:
 
         def run() -> None:
             for at, (value, real) in enumerate(zip(_tensors(call.outputs), step(*operands), strict=True)):
-                traced = value.whole.layout
-                if real is not None and (real.shape, real.dtype, real.device) != (
-                    traced.size,
-                    traced.dtype,
-                    traced.device,
-                ):
+                if real is not None and not runtime.is_like(real, value.whole.layout):
                     surprises[str(at)] = [list(real.shape), str(real.dtype).removeprefix("torch."), real.device.type]
 
         def requests() -> list[int]:
@@ -217,34 +207,6 @@ class Profiler:
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
         return Measurement(least, most, None, surprises, not any(fixed))
-
-    def _times(self, steps: dict[int, Any], touched_bytes: int) -> dict[int, float]:
-        """The least of several runs, interleaved so that a slow spell hits all of an op's variants alike."""
-        times: dict[int, list[float]] = {at: [] for at in steps}
-        for repeat in range(_MOST_REPEATS):
-            best = min((min(seen) for seen in times.values() if seen), default=0.0)
-            close = [at for at, seen in times.items() if not seen or min(seen) <= _CLOSE * best]
-            for at, seen in times.items():
-                wanted = 1 if at not in close else _CLOSE_REPEATS if len(close) > 1 else _LEAST_REPEATS
-                if repeat < wanted or sum(seen) < _ENOUGH_S:
-                    seen.append(self._cold_time_s(steps[at], touched_bytes))
-        return {at: min(seen) for at, seen in times.items() if min(seen) < math.inf}
-
-    def _cold_time_s(self, step: Callable[[], object], touched_bytes: int) -> float:
-        """Infinite if memory runs out. In a real step, a large op does not find its tensors in the caches."""
-        nbytes = self._backend.cache_bytes()
-        try:
-            if touched_bytes > _EVICTS_ITSELF * nbytes:
-                self._evictor = None
-            elif touched_bytes >= nbytes // 4:
-                if self._evictor is None:
-                    self._evictor = torch.zeros(nbytes // 4, dtype=torch.float32, device=self._backend.device)
-                self._evictor.sum()
-            return self._backend.op_time_s(step)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return math.inf
 
 
 def _tensors(values: tuple[Value, ...]) -> list[Value]:
@@ -278,5 +240,5 @@ def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
     package = Path(__file__).parent
     files = [*sorted(package.glob("_variants/*.py")), *sorted(package.glob("_rewrites/*.py"))]
-    files += [package / f"_{name}.py" for name in ("profile", "runtime", "samples", "version")]
+    files += [package / f"_{name}.py" for name in ("profile", "runtime", "samples", "stopwatch", "version")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -39,13 +39,17 @@ def reinterpret(base: torch.Tensor, layout: Layout) -> torch.Tensor:
     return private.negative_view(tensor) if layout.neg else tensor
 
 
+def is_like(tensor: torch.Tensor, layout: Layout) -> bool:
+    return tensor.shape == layout.size and tensor.dtype == layout.dtype and tensor.device == layout.device
+
+
 def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
     """Give a kernel's output the layout that the trace predicted, and no larger a storage.
 
     Views and the budget rely on both. Outputs of another shape, dtype or device are a kernel's private notes
     to its backward, and stay as they are.
     """
-    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != (layout.size, layout.dtype, layout.device):
+    if tensor is None or not is_like(tensor, layout):
         return tensor
     if tensor.untyped_storage().nbytes() == layout.nbytes and not tensor.is_conj():
         if tensor.stride() == layout.stride:

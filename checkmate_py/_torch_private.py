@@ -191,7 +191,7 @@ def storage_key(tensor: torch.Tensor) -> int:
 
 def storage_keys(items: Sequence[Any]) -> list[int | None]:
     """The same for each real tensor, without making its storage's Python object."""
-    return [torch._C._storage_id(item) if isinstance(item, torch.Tensor) else None for item in items]
+    return [torch._C._storage_id(item) if isinstance(item, torch.Tensor) else None for item in items]  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int:
