@@ -156,11 +156,13 @@ class Cuda(Cpu):
         return Rounding.of_caching_allocator() if self._is_caching else Rounding()
 
     def requests(self, work: Work, rounding: Rounding) -> list[int]:
-        stream = torch.cuda.current_stream(self.device)
+        work()  # what a library sets up on a thread's first call is no workspace
+        stream, caller = torch.cuda.current_stream(self.device), threading.get_ident()
 
         def measure() -> list[int]:
             with torch.cuda.stream(stream):
-                work()  # what a library sets up on a thread's first call is no workspace
+                if threading.get_ident() != caller:
+                    work()
                 return cuda_requests(work, self.device, rounding) if self._is_caching else self._blocks(work)
 
         return self._beside_profiler(measure)

@@ -120,10 +120,18 @@ class Planner:
         budget = Budget("bytes", schedule.budget_bytes)
         try:
             return make_schedule(case, replace(self.options, budget=budget, settings=settings))
-        except BudgetTooSmall:
-            if self.loaded or self.options.budget.kind not in ("min", "low", "share"):
+        except BudgetTooSmall as error:
+            if not self.loaded and self.options.budget.kind in ("min", "low", "share"):
+                log.warning("That is too little here. Working the budget out anew, as it is not given in bytes.")
+            elif case.has_graph_of(schedule):
                 raise
-        return make_schedule(case, self.options)  # such a budget is worked out for each graph
+            else:
+                note = (
+                    "This call takes other kernels than the schedule was planned for, as a padded batch or a changed "
+                    "back-end flag does. Plan for such a call."
+                )
+                raise BudgetTooSmall(f"{note} {error}", error.smallest, error.status) from None
+        return make_schedule(case, self.options)
 
 
 def _shapes(owner: Case | Schedule) -> list[tuple[int, ...]]:

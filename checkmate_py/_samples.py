@@ -1,7 +1,7 @@
 """The tensors that an op is measured on, without running the step.
 
-Weights and inputs are the real ones. Activations are noise. Indices, offsets and masks are computed, because a wrong
-one can trip an assert that kills the CUDA context, or make an op look free.
+Weights and inputs are the real ones. Activations are noise. Indices, offsets and masks are computed by as much of
+forward as leads to them, because a wrong one can trip an assert that kills the CUDA context, or make an op look free.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -18,21 +18,9 @@ from ._ops import is_pointwise
 
 _NOISE_BLOCK = 65_521
 _SMALL_BYTES = 2**20
-# Ops that cost the same on any integers, and ops that make valid integers from any activations.
+# Ops that cost the same on any integers, and ops whose notes to their backward are valid whatever the activations.
 _TAKE_ANY = {"_to_copy", "all", "any", "cat", "clone", "copy_", "native_dropout_backward", "sum"}
-_PICK = (
-    "argm",
-    "attention",
-    "batch_norm",
-    "dropout",
-    "kthvalue",
-    "max",
-    "median",
-    "min",
-    "multinomial",
-    "sort",
-    "topk",
-)
+_MAKE_NOTES = ("attention", "batch_norm", "dropout", "max_pool")
 
 
 class Samples:
@@ -46,7 +34,7 @@ class Samples:
         """What the calls read that cannot be made up or, with `everything`, all that they read."""
         read = {value for call in calls for value in call.operands if value.source is None}
         wanted = read if everything else set() if _takes_any(node) else {v for v in read if v.is_discrete}
-        makers = self._makers(graph, wanted, everything) if wanted else []
+        makers = _makers(graph, wanted, everything) if wanted else []
         last_read = {value: at for at, call in enumerate(makers) for value in call.reads}
         known: dict[Value, Tensor] = {}
         for at, call in enumerate(makers):
@@ -64,25 +52,6 @@ class Samples:
                 known[value] = self._make_up(value) if value.source is None else self._input(graph, value.source)
         sources = {value.source: known[value] for value in call.reads if value.source is not None}
         return sources, [known[value] for value in call.inputs if value.layout]
-
-    def _makers(self, graph: Graph, wanted: Collection[Value], everything: bool) -> list[Call]:
-        """The calls that lead to `wanted`, back to the inputs or to an op that picks among activations."""
-        calls = [node.calls[0] for node in graph.nodes if not node.optional and node is not graph.boundary]
-        learned = set(graph.boundary.calls[0].outputs)
-        for call in calls:
-            if any(value in learned or self._is_weight(value) for value in call.operands):
-                learned.update(call.outputs)
-        needed, makers = set(wanted), []
-        for call in reversed(calls):
-            if made := needed.intersection(call.outputs):
-                picks = not everything and all(value.is_discrete for value in made) and _picks(call)
-                needed -= made
-                needed.update(v for v in call.operands if not (picks and v in learned and not v.is_discrete))
-                makers.append(call)
-        return makers[::-1]
-
-    def _is_weight(self, value: Value) -> bool:
-        return value.source is not None and isinstance(self._arguments[value.source], torch.nn.Parameter)
 
     def _input(self, graph: Graph, source: int) -> Tensor:
         """Small ones are all copied, because some ops write to their statistics without saying so."""
@@ -119,8 +88,20 @@ def _takes_any(node: Node) -> bool:
     return node.optional or call.function is None or name in _TAKE_ANY or bool(name and is_pointwise(call.function))
 
 
-def _picks(call: Call) -> bool:
-    """It compares activations, or gives positions among them."""
-    name = _aten_name(call)
-    compares = bool(name) and is_pointwise(call.function) and call.outputs[0].whole.layout.dtype == torch.bool
-    return compares or any(part in name for part in _PICK)
+def _makers(graph: Graph, wanted: Collection[Value], everything: bool) -> list[Call]:
+    """The calls that lead to `wanted`, writes to the graph's inputs included. Gradients are left to be made up."""
+    needed, makers = set(wanted), []
+    for node in reversed(graph.nodes):
+        call = node.calls[0]
+        made = needed.intersection(call.outputs)
+        discrete = [value.is_discrete for value in made]
+        is_gradient = node.kind == "backward" and node.once and not any(discrete)
+        if not made or node.optional or node is graph.boundary or (is_gradient and not everything):
+            continue
+        takes_noise = not everything and all(discrete) and any(part in _aten_name(call) for part in _MAKE_NOTES)
+        needed -= made
+        needed.update(value for value in call.operands if value.is_discrete or not takes_noise)
+        if graph.written.intersection(value.source for value in call.reads):
+            needed.update(call.waits_for)
+        makers.append(call)
+    return makers[::-1]

@@ -185,11 +185,13 @@ def test_an_ops_time_includes_its_launch_and_the_flush_exceeds_the_cache():
 # The budget
 
 
-def test_the_first_step_of_a_process_that_finds_everything_cached_is_within_the_budget():
+@pytest.mark.parametrize("profiled", [False, True])
+def test_the_first_step_of_a_process_that_finds_everything_cached_is_within_the_budget(profiled):
     model, x = stack(), noise(4096, 256)
     schedule = cm.plan(model, x, budget="50%", time_limit=QUICK)
     start_afresh()
-    cm.optimize(model, schedule=schedule)(x)
+    with torch.autograd.profiler.profile(enabled=profiled):
+        cm.optimize(model, schedule=schedule)(x)
     assert memory_of(lambda: model(x).backward(), "cuda")[0] <= schedule.budget_bytes < 50 * MIB
 
 

@@ -130,6 +130,19 @@ def test_a_schedule_for_an_unpadded_batch_serves_a_padded_one_in_its_budget(capl
     assert caplog.text.count("Planning again in its budget") == 1
 
 
+def test_a_padded_batch_that_does_not_fit_says_so(caplog):
+    model, ids = llama(), tokens(512)
+    batches = [{"input_ids": ids, "labels": ids, "attention_mask": mask(real, 512)} for real in (512, 9)]
+    ours = cm.optimize(copy.deepcopy(model), "min", time_limit=QUICK)
+    for batch in batches:
+        ours(**batch)
+    unpadded, padded = cm.schedules(ours)
+    assert unpadded.budget_bytes < padded.budget_bytes and "Working the budget out anew" in caplog.text
+    with pytest.raises(cm.BudgetTooSmall, match="as a padded batch") as refusal:
+        cm.optimize(model, schedule=unpadded, time_limit=QUICK)(**batches[1])
+    assert refusal.value.smallest == padded.budget_bytes
+
+
 def test_the_users_own_compile_is_as_before():
     model, ids = llama(), tokens()
     cm.plan(model, (), {"input_ids": ids, "labels": ids}, "200%", time_limit=QUICK)

@@ -27,6 +27,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkmate_py as cm
+from checkmate_py._samples import Samples
 
 SEEN = []
 
@@ -63,6 +64,33 @@ def test_counts_that_must_add_up_do(device):
     x, counts = table(device=device), torch.tensor([0, 2] * 256, device=device)
     model = Lambda(forward, net=nn.Linear(16, 16)).to(device)
     assert_trains_as_eager(model, lambda m: loss_of(m(x, counts)).backward(), 1e-6)
+
+
+def after_a_write(self, x, ids):
+    return self.table(ids.clamp_(min=0))
+
+
+def among_the_unmasked(self, x, ids):
+    return self.table(self.net(x).masked_fill(torch.arange(16) >= 4, -torch.inf).argmax(1))
+
+
+def counted_by_a_comparison(self, x, ids):
+    scores = self.net(x)
+    return self.table((scores == scores.amax(1, keepdim=True)).sum(1) - 1)
+
+
+@pytest.mark.parametrize("forward", [after_a_write, among_the_unmasked, counted_by_a_comparison])
+def test_indices_are_valid_at_the_first_attempt(forward, empty_cache, monkeypatch):
+    """A GPU allows no second one."""
+
+    def computed(self, graph, node, calls, everything):
+        assert not everything, node.name
+        return usual(self, graph, node, calls, everything)
+
+    usual, ids = Samples.computed, torch.tensor([-1, 3] * 8)
+    monkeypatch.setattr(Samples, "computed", computed)
+    assert cm.extract(Lambda(forward, net=nn.Linear(16, 16), table=nn.Embedding(4, 8)), (table(), ids)).ops
+    assert ids.min() == -1
 
 
 def test_an_op_that_fails_on_noise_is_measured_on_real_activations():
