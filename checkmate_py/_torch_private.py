@@ -13,6 +13,7 @@ import torch
 import torch._dynamo
 import torch._functorch.config
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.comptime import comptime
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import profiler_legacy
@@ -20,8 +21,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
 __all__ = [
-    "FakeTensor", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "enable_python_dispatcher", "keystr",
-    "tree_flatten_with_path", "tree_leaves", "tree_map_only",
+    "FakeTensor", "HigherOrderOperator", "OpOverload", "TorchDispatchMode", "comptime", "enable_python_dispatcher",
+    "keystr", "tree_flatten_with_path", "tree_leaves", "tree_map_only",
 ]  # fmt: skip
 
 MOST_TRACES = 128

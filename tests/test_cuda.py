@@ -379,7 +379,8 @@ def test_a_step_never_waits_for_the_device_and_has_few_nodes_and_checks():
     model(x).backward()
     assert waits_in(lambda: model(x).backward()) == 0
     assert waits_in(lambda: model(x).item()) == 1
-    node, count = model(x).grad_fn, 0
+    loss = model(x)
+    node, count = loss.grad_fn, 0
     while node is not None:
         following = (other for other, _ in node.next_functions if type(other).__name__ == "_LinkBackward")
         node, count = next(following, None), count + 1

@@ -1,4 +1,6 @@
 import re
+import sys
+import types
 from pathlib import Path
 
 import checkmate_py as cm
@@ -24,7 +26,8 @@ def test_the_example_problem_is_solved_in_place(tmp_path):
 
 def test_the_guide_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("docs/getting-started.md", "python")), {"__name__": __name__})
+    monkeypatch.setitem(sys.modules, "guide", script := types.ModuleType("guide"))
+    exec("\n".join(blocks("docs/getting-started.md", "python")), vars(script))
     assert "within the budget" in capsys.readouterr().out
     assert (tmp_path / "net.html").exists()
 

@@ -100,7 +100,7 @@ def test_a_mask_that_the_model_makes_in_place_and_pythons_generator():
     def forward(self, ids):
         made = torch.ones_like(ids)
         made.masked_fill_(ids == 0, 0)
-        embedded = self.net.get_input_embeddings()(ids) * random.random()
+        embedded = self.net.get_input_embeddings()(ids) * random.uniform(0.5, 1)
         return self.net(inputs_embeds=embedded, attention_mask=made, labels=ids)
 
     def script(model):

@@ -106,7 +106,7 @@ def test_a_draw_of_pythons_generator_is_traced_as_it_is_passed():
         random.seed(0)
         model(table()).backward()
 
-    model = Lambda(lambda self, x: self.net(x).sum() * random.random(), net=nn.Linear(16, 16))
+    model = Lambda(lambda self, x: self.net(x).sum() * random.uniform(0.5, 1), net=nn.Linear(16, 16))
     assert_trains_as_eager(model, script, 1e-6)
 
 

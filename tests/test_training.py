@@ -329,6 +329,16 @@ def test_layer_drop_works_when_it_is_off_and_is_refused_when_it_is_on(chance):
         assert_trains_as_eager(model, lambda m: train(m, [table(), table()]))
 
 
+def test_a_draw_that_was_changed_can_be_below_zero():
+    def forward(self, x):
+        draw = torch.rand([])
+        draw.view(1).sub_(0.5)
+        return x if draw < 0 else self.net(x)
+
+    with pytest.raises(cm.CheckmateError, match="branching"):
+        optimized(Lambda(forward, net=perceptron(1)))(table())
+
+
 def test_python_side_effects_hooks_and_changing_arguments():
     def forward(self, batch, *, gain):
         y = self.net(batch["x"]) * gain
