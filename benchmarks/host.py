@@ -7,15 +7,15 @@ import argparse
 import copy
 import ctypes
 import os
-import time
+from functools import partial
 
 import torch
 from training import prepare
 from workloads import WORKLOADS
 
-from checkmate_py._trainee import Trainee
+from checkmate_py._trainee import Trainee, median_times_s
 
-ROUNDS = 60
+ROUNDS = 100
 
 
 def compare(name: str, dtype: torch.dtype, waits: ctypes.c_long) -> None:
@@ -26,16 +26,17 @@ def compare(name: str, dtype: torch.dtype, waits: ctypes.c_long) -> None:
     models |= {
         each: prepare(copy.deepcopy(model), each, peak_bytes, 5) for each in ("planned:0.9", "planned:0.4", "blocks")
     }
-    least_s, counts = dict.fromkeys(models, float("inf")), {}
-    for _ in range(ROUNDS):
-        for contender, each in models.items():
-            before, start = waits.value, time.perf_counter()
-            each(*inputs).backward()
-            each.zero_grad()
-            least_s[contender] = min(least_s[contender], time.perf_counter() - start)
-            counts[contender] = waits.value - before
-    for contender, time_s in least_s.items():
-        speed = f"{1000 * time_s:5.1f} ms x{time_s / least_s['eager']:.2f}"
+    counts = {}
+
+    def step(contender: str) -> None:
+        before = waits.value
+        models[contender](*inputs).backward()
+        models[contender].zero_grad()
+        counts[contender] = waits.value - before
+
+    times = median_times_s({contender: partial(step, contender) for contender in models}, ROUNDS, torch.device("cuda"))
+    for contender, time_s in times.items():
+        speed = f"{1000 * time_s:5.1f} ms x{time_s / times['eager']:.2f}"
         print(f"{name:10}{contender:13}host {speed}  waits for the device {counts[contender]}", flush=True)
 
 
