@@ -1,7 +1,8 @@
 """The most evidence that a GPU can give in a few minutes: the CUDA tests, and then the training table.
 
 Every line goes to the report as it comes, so a run that is cut short keeps what it has. Later jobs matter less, and
-those for which no time is left are listed as not run.
+those for which no time is left are listed as not run. The exit status is 1 if a job fails, or if the tests or the first
+models do not finish.
 """
 
 import argparse
@@ -39,8 +40,8 @@ def jobs(scale: int) -> list[list[str]]:
     ]
 
 
-def run(job: list[str], limit_s: float, say: Callable[[str], None]) -> bool:
-    """Whether it passed within the limit."""
+def run(job: list[str], limit_s: float, say: Callable[[str], None]) -> str:
+    """How it ended."""
     start, command = time.monotonic(), [sys.executable, "-u", *job]
     with subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
@@ -58,7 +59,7 @@ def run(job: list[str], limit_s: float, say: Callable[[str], None]) -> bool:
     taken_s = time.monotonic() - start
     ending = "done" if process.returncode == 0 else "OUT OF TIME" if taken_s >= limit_s else "FAILED"
     say(f"{ending} after {taken_s:.0f} s")
-    return process.returncode == 0
+    return ending
 
 
 def main() -> int:
@@ -69,7 +70,7 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("No CUDA GPU was found.")
-    deadline, passed = time.monotonic() + 60 * options.minutes, []
+    deadline, sound = time.monotonic() + 60 * options.minutes, True
     with options.output.open("w", buffering=1) as report:
 
         def say(line: str) -> None:
@@ -81,10 +82,11 @@ def main() -> int:
             say(f"\n$ python {' '.join(job)}")
             left_s = (deadline - time.monotonic()) * (1 if at else TESTS_SHARE)
             if at and left_s < LEAST_JOB_S:
-                say("not run: no time is left")
+                say(ending := "not run: no time is left")
             else:
-                passed.append(run(job, left_s, say))
-    return 0 if all(passed[: 1 + len(FIRST)]) and len(passed) > len(FIRST) else 1
+                ending = run(job, left_s, say)
+            sound &= ending == "done" or (at > len(FIRST) and ending != "FAILED")
+    return 0 if sound else 1
 
 
 if __name__ == "__main__":

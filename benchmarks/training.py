@@ -61,10 +61,10 @@ def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit:
 
 
 def reserved_bytes(trainee: Trainee) -> int:
-    """What the caching allocator takes from the card for a few steps, which is what runs out."""
+    """What the caching allocator holds over a few steps, beyond the tensors that were there. This is what runs out."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved()
+    before = torch.cuda.memory_allocated()
     for _ in range(3):
         trainee.step()
     return torch.cuda.max_memory_reserved() - before
@@ -79,6 +79,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     reference = Reference(eager)
     trainees, peaks, notes, drifts = {"eager": eager}, {"eager": eager.peak_bytes()}, {"eager": ""}, {}
     for contender in options.contenders or [f"planned:{usual_share}", "blocks"]:
+        torch.cuda.empty_cache()  # or the copy's weights would pin large blocks, which would count as reserved
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)
         start = time.perf_counter()
