@@ -35,7 +35,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/training.py all
+	$(BIN)/python benchmarks/training.py all --peers
 
 gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py

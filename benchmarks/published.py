@@ -40,20 +40,25 @@ def main() -> None:
         if name in (options.names or [name]) and case["label"] in (options.labels or [case["label"]])
     ]
     for solver in options.solvers:
-        shares = []
+        shares, gaps, seconds = [], [], []
         for name, case in cases:
             problem, start = cm.load_problem(options.folder / f"{name}.json"), time.perf_counter()
             try:
                 solution = solve(problem, case["budget"], solver, options.time_limit)
                 shares.append(solution.time / case["published_time"])
+                gaps.append(solution.gap)
                 result = f"{shares[-1]:.4f}  gap {solution.gap:6.1%}  {solution.status}"
             except cm.BudgetTooSmall as refusal:
                 result = refusal.status
             except cm.CheckmateError:
                 result = "too large"
-            print(f"{solver:15}{name:21}{case['label']:7}{time.perf_counter() - start:4.0f} s  {result}", flush=True)
-        summary = f", mean {statistics.geometric_mean(shares):.4f}, worst {max(shares):.4f}" if shares else ""
-        print(f"{solver}: solved {len(shares)} of {len(cases)}{summary}", flush=True)
+            seconds.append(time.perf_counter() - start)
+            print(f"{solver:15}{name:21}{case['label']:7}{seconds[-1]:4.0f} s  {result}", flush=True)
+        summary = [f"solved {len(shares)} of {len(cases)}"]
+        if shares:
+            summary += [f"mean {statistics.geometric_mean(shares):.4f}", f"worst {max(shares):.4f}"]
+            summary += [f"median gap {statistics.median(gaps):.1%}", f"slowest {max(seconds):.0f} s"]
+        print(f"{solver}: {', '.join(summary)}", flush=True)
 
 
 if __name__ == "__main__":

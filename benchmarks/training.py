@@ -3,6 +3,7 @@
     python benchmarks/training.py resnet50 planned:0.4 blocks channels-last
 
 planned:F             optimize, with F times eager's measured peak
+planned               the same at the workload's usual share or, if that is less, at the peak of the leanest before it
 exact:F               the same with exact=True
 blocks                torch.utils.checkpoint around each block
 channels-last         eager with channels-last weights
@@ -10,8 +11,9 @@ channels-last-blocks  both of those
 partitioner:F         torch.compile with activation_memory_budget=F, on eager's kernels
 inductor:F            the same with Inductor's fused kernels
 
-With no contender named, a workload is planned at its usual share, beside `blocks`. The exit status is 1 if a planned
-step differs from eager's or passes its budget.
+With no contender named, a workload is planned at its usual share, beside `blocks`. With --peers, it is planned beside
+every strong peer, in no more memory than any of them. The exit status is 1 if a planned step differs from eager's or
+passes its budget.
 """
 
 import argparse
@@ -70,6 +72,14 @@ def reserved_bytes(trainee: Trainee) -> int:
     return torch.cuda.max_memory_reserved() - before
 
 
+def contenders_for(model: nn.Module, usual_share: float, options: argparse.Namespace) -> list[str]:
+    if not options.peers:
+        return options.contenders or [f"planned:{usual_share}", "blocks"]
+    is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
+    layouts = ["channels-last", "channels-last-blocks"] if is_convolutional else []
+    return ["blocks", *layouts, "inductor:0.3", "planned", *options.contenders]
+
+
 def compare(name: str, options: argparse.Namespace) -> bool:
     build, usual_share = WORKLOADS[name]
     torch.manual_seed(0)
@@ -78,7 +88,9 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     eager = Trainee(model.to(options.device, dtype), inputs, {})
     reference = Reference(eager)
     trainees, peaks, notes, drifts = {"eager": eager}, {"eager": eager.peak_bytes()}, {"eager": ""}, {}
-    for contender in options.contenders or [f"planned:{usual_share}", "blocks"]:
+    for contender in contenders_for(model, usual_share, options):
+        if contender == "planned":
+            contender = f"planned:{min(usual_share, 100 * min(peaks.values()) // peaks['eager'] / 100)}"
         torch.cuda.empty_cache()  # or the copy's weights would pin large blocks, which would count as reserved
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)
@@ -87,7 +99,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         notes[contender] = (
             f"first step {time.perf_counter() - start:3.0f} s, {describe_drift(drifts[contender], worst)}"
         )
-    peaks |= {contender: trainee.peak_bytes() for contender, trainee in trainees.items()}
+        peaks[contender] = trainee.peak_bytes()
     times = median_times_s({c: trainee.step for c, trainee in trainees.items()}, options.rounds, eager.device)
     sound = True
     for contender, trainee in trainees.items():
@@ -110,10 +122,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workload", choices=["all", *WORKLOADS])
     parser.add_argument("contenders", nargs="*")
+    parser.add_argument("--peers", action="store_true", help="run the contenders of the table in docs/benchmarks.md")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--time-limit", type=float, default=30, help="of each solve, in seconds")
     parser.add_argument("--verbose", action="store_true", help="print each schedule")
     options = parser.parse_args()

@@ -88,13 +88,23 @@ def vit(scale: int = 1) -> Workload:
     return _classifier(net, 24 * scale)
 
 
-def vgg16(scale: int = 1) -> Workload:
+def _vgg16_in_stages() -> nn.Module:
     import torchvision
 
     net = torchvision.models.vgg16()
     ends = [at + 1 for at, layer in enumerate(net.features) if isinstance(layer, nn.MaxPool2d)]
     net.features = nn.Sequential(*(VggStage(*net.features[a:b]) for a, b in zip([0, *ends], ends, strict=False)))
-    return _classifier(net, 12 * scale)
+    return net
+
+
+def vgg16(scale: int = 1) -> Workload:
+    return _classifier(_vgg16_in_stages(), 12 * scale)
+
+
+def vgg16_trunk(scale: int = 1) -> Workload:
+    """Without the dense layers, whose gradients are a large part of VGG-16's peak."""
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 1000)
+    return _classifier(nn.Sequential(_vgg16_in_stages().features, *head), 24 * scale, side=96)
 
 
 def unet(scale: int = 1) -> Workload:
@@ -139,6 +149,7 @@ WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
     "mobilenet_v2": (mobilenet_v2, 0.4),
     "densenet121": (densenet121, 0.3),
     "vgg16": (vgg16, 0.8),
+    "vgg16_trunk": (vgg16_trunk, 0.6),
     "unet": (unet, 0.55),
     "vit": (vit, 0.3),
     "gpt2": (gpt2, 0.4),
