@@ -4,23 +4,30 @@ BIN := .venv/bin
 READY := .venv/ready
 OLDEST := .venv-oldest
 
-.PHONY: demo test test-oldest lint benchmark gpu null-gpu
+# pip would take minutes to compile every module. Python compiles those that are used, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo compiled test test-oldest lint benchmark gpu null-gpu
 
 $(READY): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python benchmarks/training.py resnet50 planned:0.4 --rounds 3 --verbose
+	$(BIN)/python examples/demo.py
 
-test: $(READY)
+# Otherwise each of the test workers would compile the solver for itself.
+compiled: $(READY)
+	$(BIN)/python -c "from checkmate_py._solvers import warm_up; warm_up()"
+
+test: compiled
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # The oldest torch that we support, in an environment of its own.
 $(OLDEST)/ready: setup.cfg pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install --quiet "torch==2.11.*" --editable ".[test]"
+	$(OLDEST)/bin/python -m pip install --quiet --no-compile "torch==2.11.*" --editable ".[test]"
 	touch $@
 
 test-oldest: $(OLDEST)/ready
@@ -32,6 +39,7 @@ null-gpu: $(READY)
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 benchmark: $(READY)

@@ -17,8 +17,8 @@ import torchvision
 import transformers
 
 import checkmate_py as cm
-from checkmate_py._budget import format_bytes
-from checkmate_py._trainee import Trainee
+from checkmate_py._core.budget import format_bytes
+from checkmate_py._measure.trainee import Trainee
 
 VOCABULARY, TOKENS = 1000, (4, 128)
 TEXT = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

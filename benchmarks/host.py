@@ -13,7 +13,7 @@ import torch
 from training import prepare
 from workloads import WORKLOADS
 
-from checkmate_py._trainee import Trainee, median_times_s
+from checkmate_py._measure.trainee import Trainee, median_times_s
 
 ROUNDS = 100
 

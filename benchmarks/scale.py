@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 import checkmate_py as cm
-from checkmate_py._problem import Op, Variant
+from checkmate_py._core.problem import Op, Variant
 from checkmate_py._solvers import eager_cost
 
 BUDGET = "33%"

@@ -17,9 +17,9 @@ import workloads
 from training import reuse_freed_memory
 
 import checkmate_py as cm
-from checkmate_py._budget import format_bytes, format_seconds
-from checkmate_py._device import backend
-from checkmate_py._trainee import Trainee, median_times_s
+from checkmate_py._core.budget import format_bytes, format_seconds
+from checkmate_py._measure.trainee import Trainee, median_times_s
+from checkmate_py._torch.device import hardware
 
 WARM_UP, ROUNDS = 2, 9
 CONTENDERS = "eager", "planned", "arena"
@@ -36,7 +36,7 @@ def freeze(device: torch.device) -> None:
         times = median_times_s(steps, ROUNDS, device)
         for name, step in steps.items():
             speed = f"{format_seconds(times[name])} x{times[name] / times['eager']:.2f}"
-            print(f"{name:8}peak {format_bytes(backend(device).peak_bytes(step))}  step {speed}")
+            print(f"{name:8}peak {format_bytes(hardware(device).peak_bytes(step))}  step {speed}")
     print(f"relative difference {error:.1e}")
 
 
@@ -57,7 +57,7 @@ def _train_alone(name: str, label: str, device: torch.device, pipe: Connection) 
     trainee = Trainee(model.to(device), tuple(tensor.to(device) for tensor in inputs), {})
     while pipe.recv():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        time_s = backend(device).time_s(trainee.step)
+        time_s = hardware(device).time_s(trainee.step)
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
         pipe.send((time_s, faults, torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0))
 

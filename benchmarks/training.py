@@ -31,12 +31,12 @@ from torch.utils.checkpoint import checkpoint
 from workloads import BLOCKS, WORKLOADS
 
 import checkmate_py as cm
-from checkmate_py._agreement import Reference, describe_drift
-from checkmate_py._bench.contest import compile_within
-from checkmate_py._budget import format_bytes, format_seconds
-from checkmate_py._trainee import Trainee, median_times_s
+from checkmate_py._core.budget import format_bytes, format_seconds
+from checkmate_py._measure.agreement import Reference, describe_drift
+from checkmate_py._measure.trainee import Trainee, median_times_s
+from checkmate_py._studies.contest import compile_within
 
-BACKENDS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor"}
+COMPILERS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor"}
 
 
 def reuse_freed_memory() -> None:
@@ -50,8 +50,8 @@ def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit:
     kind, _, share = contender.partition(":")
     if kind in ("planned", "exact"):
         cm.optimize(model, int(float(share) * eager_peak_bytes), exact=kind == "exact", time_limit=time_limit)
-    elif kind in BACKENDS:
-        compile_within(float(share), model, BACKENDS[kind])
+    elif kind in COMPILERS:
+        compile_within(float(share), model, COMPILERS[kind])
     elif kind not in ("blocks", "channels-last", "channels-last-blocks"):
         raise SystemExit(f"Unknown contender {contender!r}. See --help.")
     if kind.startswith("channels-last"):

@@ -8,22 +8,23 @@ Names are loaded on first use, so that problems can be solved and schedules read
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._errors import BudgetTooSmall, CheckmateError
-from ._version import __version__ as __version__
+from . import _old_paths
+from ._core.errors import BudgetTooSmall, CheckmateError
+from ._core.version import __version__ as __version__
 
 if _TYPE_CHECKING:
-    from ._api import extract, generated_code, optimize, plan, restore, schedules
-    from ._bench.comparison import compare
-    from ._bench.max_batch import max_batch
-    from ._bench.report import report
-    from ._frozen import freeze
-    from ._problem import Problem, load_problem
-    from ._schedule import Schedule, load
+    from ._core.problem import Problem, load_problem
+    from ._core.schedule import Schedule, load
+    from ._core.simulator import simulate
+    from ._core.solution import Solution
+    from ._frontend.api import extract, generated_code, optimize, plan, restore, schedules
+    from ._frontend.frozen import freeze
+    from ._frontend.verify import verify
     from ._sharing import share_buffers
-    from ._simulator import simulate
-    from ._solution import Solution
     from ._solvers import solve
-    from ._verify import verify
+    from ._studies.comparison import compare
+    from ._studies.max_batch import max_batch
+    from ._studies.report import report
 
 __all__ = [
     "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "compare", "extract", "freeze",
@@ -32,26 +33,28 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "Problem": "_problem",
-    "load_problem": "_problem",
-    "Schedule": "_schedule",
-    "load": "_schedule",
-    "simulate": "_simulator",
-    "Solution": "_solution",
+    "Problem": "_core.problem",
+    "load_problem": "_core.problem",
+    "Schedule": "_core.schedule",
+    "load": "_core.schedule",
+    "simulate": "_core.simulator",
+    "Solution": "_core.solution",
     "solve": "_solvers",
-    "compare": "_bench.comparison",
-    "max_batch": "_bench.max_batch",
-    "report": "_bench.report",
-    "freeze": "_frozen",
     "share_buffers": "_sharing",
-    "verify": "_verify",
+    "freeze": "_frontend.frozen",
+    "verify": "_frontend.verify",
+    "compare": "_studies.comparison",
+    "max_batch": "_studies.max_batch",
+    "report": "_studies.report",
 }
+
+_old_paths.register()
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(f".{_HOMES.get(name, '_api')}", __name__), name)
+    return getattr(_import_module(f".{_HOMES.get(name, '_frontend.api')}", __name__), name)
 
 
 def __dir__() -> list[str]:

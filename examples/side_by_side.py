@@ -19,7 +19,7 @@ def compare(train: Train, tolerance: float) -> None:
     (_, eager), (model, planned) = train(False), train(True)
     print(cm.schedules(model)[0])
     for step, (want, got) in enumerate(zip(eager, planned, strict=True)):
-        errors = {name: float((got[name].double() - want[name]).norm() / want[name].double().norm()) for name in want}
+        errors = {name: float((got[name].float() - want[name]).norm() / want[name].float().norm()) for name in want}
         print(f"step {step}:", ", ".join(f"{name} differs by {error:.1e}" for name, error in errors.items()))
         if not all(error <= tolerance for error in errors.values()):
             raise SystemExit(f"That is more than the {tolerance:g} that rounding explains.")

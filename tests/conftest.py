@@ -1,11 +1,31 @@
+import ctypes
+import gc
 import os
+import platform
+import random
 
 import pytest
 import torch
+from haste import hurry
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads spin, and would starve the other worker's
     os.environ["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // 2, 1))
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+# A fresh mapping for each large tensor costs more in page faults than most ops do.
+if platform.libc_ver()[0] == "glibc":
+    for option, value in ((-4, 0), (-1, -1)):  # M_MMAP_MAX, M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(option, value)
+
+
+def pytest_collection_modifyitems(items):
+    """A long test at the end would leave the other worker idle."""
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects need never be looked at again
+
 
 IS_NULL_GPU = "null-gpu" in os.environ.get("LD_PRELOAD", "")
 if IS_NULL_GPU:
@@ -14,8 +34,9 @@ if IS_NULL_GPU:
 
 @pytest.fixture(autouse=True, scope="session")
 def session_cache(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CHECKMATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CHECKMATE_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache"))
         yield
 
 
@@ -28,6 +49,27 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def hurried(request, monkeypatch):
+    if not request.node.get_closest_marker("thorough"):
+        hurry(monkeypatch)
+
+
+@pytest.fixture
+def channels_last(monkeypatch, empty_cache):
+    """Sets the share of the flexible ops that go channels-last, whatever they measure."""
+    from checkmate_py._rewrites import layout
+
+    def choose(share, seed=0):
+        def sites(graph, *_):
+            rng = random.Random(seed)
+            return [name for name in layout.flexible(graph) if rng.random() < share]
+
+        monkeypatch.setattr("checkmate_py._planning.rewrite_sites._channels_last", sites)
+
+    return choose
 
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

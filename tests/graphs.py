@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 
-from checkmate_py._problem import problem_from_data
+from checkmate_py._core.problem import problem_from_data
 
 
 def variant(name, inputs, outputs, time=1.0, **more):

@@ -1,17 +1,7 @@
-"""Small models, and ways to hold a planned one against its eager twin."""
-
-import copy
-from itertools import accumulate
+"""Small models, and their inputs."""
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten
-
-import checkmate_py as cm
-from checkmate_py._capture import Capture
-from checkmate_py._case import Case
-
-QUICK = 0.3
 
 
 class Lambda(nn.Module):
@@ -52,73 +42,48 @@ def perceptron(depth=4, width=16):
     )
 
 
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Branches(nn.Module):
+    def __init__(self, left, right):
+        super().__init__()
+        self.left, self.right, self.join = left, right, nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        return self.join(torch.cat([self.left(x), self.right(x)], 1))
+
+
+def random_model(rng, depth):
+    def conv():
+        return nn.Conv2d(4, 4, 3, padding=1, groups=rng.choice([1, 2]), bias=rng.random() < 0.5)
+
+    makers = [
+        conv,
+        lambda: nn.Sequential(conv(), nn.BatchNorm2d(4), nn.ReLU(inplace=True)),
+        lambda: nn.Sequential(conv(), rng.choice([nn.GELU, nn.SiLU, nn.Tanh, nn.ReLU6, nn.PReLU])()),
+        lambda: nn.Dropout(0.2),
+        lambda: nn.GroupNorm(2, 4),
+        lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
+        lambda: nn.Sequential(nn.MaxPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear")),
+        lambda: nn.Linear(8, 8),
+        lambda: nn.Softmax(1),
+        lambda: Lambda(lambda _, x: x.transpose(2, 3)),
+        lambda: Lambda(lambda _, x: x + 0.1 * torch.randn_like(x)),
+    ]
+    if depth > 2:
+        makers += [
+            lambda: Residual(*random_model(rng, 2)),
+            lambda: Branches(random_model(rng, 2), random_model(rng, 1)),
+        ] * 2
+    return nn.Sequential(conv(), *(rng.choice(makers)() for _ in range(depth)))
+
+
 def images(batch=8, side=16, device="cpu"):
     return torch.randn(batch, 3, side, side, device=device)
 
 
 def table(rows=512, device="cpu"):
     return torch.randn(rows, 16, device=device)
-
-
-def optimized(model, budget="min", **options):
-    return cm.optimize(copy.deepcopy(model), budget, time_limit=QUICK, **options)
-
-
-def captured(model, *args):
-    """The case, and the tensors that are its graph's inputs."""
-
-    def look(trace, arguments):
-        return Case.of("", trace, arguments, (args, {})), [*arguments, *trace.constants]
-
-    return Capture(model.forward, "").peek(look, args, {})
-
-
-def assert_same(got, want, tolerance):
-    (got, got_tree), (want, want_tree) = tree_flatten(got), tree_flatten(want)
-    assert got_tree == want_tree
-    for a, b in zip(got, want, strict=True):
-        if isinstance(b, torch.Tensor):
-            assert a.requires_grad == b.requires_grad
-            scale = float(b.detach().nan_to_num().abs().max()) if b.numel() and b.dtype != torch.bool else 0
-            torch.testing.assert_close(a, b, rtol=0, atol=tolerance * max(scale, 1), equal_nan=True)
-        else:
-            assert a == b
-
-
-def assert_trains_as_eager(model, script, tolerance=0.0, budget="min"):
-    """Compare what `script` returns, the gradients, the state and the generator. No tolerance means exact=True."""
-    ours, seen = optimized(model, budget, exact=tolerance == 0), []
-    device = next(model.parameters()).device
-    for twin in (copy.deepcopy(model), ours):
-        torch.manual_seed(3)
-        returned = script(twin)
-        gradients = [parameter.grad for parameter in twin.parameters()]
-        seen.append((returned, gradients, dict(twin.state_dict()), torch.rand(2, device=device)))
-    assert_same(seen[1], seen[0], tolerance)
-    assert cm.schedules(ours)
-    return ours
-
-
-def memory_of(work, device="cpu"):
-    """The most that `work` holds, and what it leaves, read without the library's help."""
-    if device == "cuda":
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        work()
-        return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        work()
-    changes = sorted(
-        (e.start_ns(), at, e.nbytes()) for at, e in enumerate(profile.kineto_results.events()) if e.nbytes()
-    )
-    levels = list(accumulate((change for *_, change in changes), initial=0))
-    return max(levels), levels[-1]
-
-
-def peak_of(model, *args):
-    def step():
-        model(*args).backward()
-        model.zero_grad()
-
-    step()
-    return memory_of(step, args[0].device.type)[0]

@@ -1,13 +1,34 @@
-import subprocess
+import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-EXAMPLES = sorted(set((Path(__file__).parents[1] / "examples").glob("*.py")))
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize("path", [path for path in EXAMPLES if path.stem != "side_by_side"], ids=lambda path: path.stem)
-def test_each_example_trains_as_eager(path, tmp_path):
-    done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.endswith("The training is the same.\n"), done.stdout + done.stderr
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """As `python NAME.py`, but in this process, which has the libraries loaded."""
+
+    def output(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"side_by_side", "demo"}))
+def test_each_example_trains_as_eager(name, run):
+    assert run(name).endswith("The training is the same.\n")
+
+
+def test_the_demo_trains(run):
+    output = run("demo", "--model=squeezenet1_1", "--batch=4", "--side=64", "--budget=90%", "--time-limit=1")
+    losses = list(map(float, re.findall(r"loss (\S+)", output)))
+    assert losses[-1] < losses[0] - 0.1 and "within the budget" in output

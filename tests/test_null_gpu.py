@@ -11,6 +11,7 @@ import torch
 HERE = Path(__file__).parent
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="the null GPU needs Linux")
 @pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."), reason="the null GPU needs a CUDA 13 build of torch"

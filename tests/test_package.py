@@ -1,4 +1,4 @@
-"""The package's shape: what imports what, and that it installs."""
+"""The package's shape: what it loads, what it exports, and that it installs."""
 
 import json
 import shutil
@@ -20,20 +20,19 @@ def python(*arguments, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("imported", "absent"),
-    [
-        (
-            "checkmate_py._solvers, checkmate_py._schedule, checkmate_py._cli.problems, checkmate_py._cli.studies",
-            {"torch"},
-        ),
-        ("checkmate_py._execute", {"checkmate_py._solvers", "checkmate_py._capture", "pulp", "numba"}),
-        ("checkmate_py._simulator", {"checkmate_py._solvers"}),
-        ("checkmate_py._cli.commands", {"torchvision", "timm", "transformers", "matplotlib"}),
-    ],
-)
-def test_dependencies_point_one_way(imported, absent):
-    assert not absent & set(python("-c", f"import sys, {imported}; print(*sys.modules)").split())
+WITHOUT_TORCH = """
+import sys
+from checkmate_py._cli.main import main
+assert main("solve-problem p.json --budget 1KiB".split()) == 0
+assert main("compare p.json --budgets 1KiB --solvers dtr --jobs 1".split()) == 0
+assert "torch" not in sys.modules
+"""
+
+
+def test_the_commands_for_problem_files_start_without_torch(tmp_path):
+    """`make lint` holds the order of the imports. It cannot tell those that wait until a model is given."""
+    (tmp_path / "p.json").write_text(json.dumps(chain_data(3)))
+    assert "dtr" in python("-c", WITHOUT_TORCH, cwd=tmp_path)
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -1,11 +1,14 @@
 """What released versions stored still opens, and still trains its model within its budget."""
 
 import logging
+import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from models import QUICK, assert_same, memory_of
+from checks import QUICK, assert_same, memory_of
 from torch import nn
 
 import checkmate_py as cm
@@ -41,9 +44,10 @@ def assert_trains(ours, build, budget_bytes, caplog):
     assert_same(*seen, 1e-4)
     ours.zero_grad()
     assert memory_of(lambda: step(ours, args, kwargs))[0] <= budget_bytes
-    assert {schedule.budget_bytes for schedule in cm.schedules(ours)} == {budget_bytes}
+    stored, *others = cm.schedules(ours)
+    assert {schedule.budget_bytes for schedule in others or [stored]} == {budget_bytes}
     lines = [r.getMessage() for r in caplog.records if r.name == "checkmate_py" and r.levelno >= logging.WARNING]
-    assert len(lines) == len(cm.schedules(ours)) - 1 <= 1
+    assert len(others) <= 1 and len(lines) == len(others) + (budget_bytes > stored.budget_bytes)
     assert build is cnn or "Planning again in its budget" in lines[0]  # the release built a square mask
 
 
@@ -55,11 +59,16 @@ def test_a_schedule_trains_its_model(release, build, suffix, caplog):
 
 
 @both
-@pytest.mark.parametrize("kind", ["optimized", "scheduled"])
+@pytest.mark.parametrize("kind", [pytest.param("optimized", marks=pytest.mark.thorough), "scheduled"])
 def test_a_saved_model_trains(release, build, kind, caplog):
     ours = torch.load(release / f"{build.__name__}.{kind}.pt", weights_only=False)
     (stored,) = cm.schedules(ours)
-    assert_trains(ours, build, stored.budget_bytes, caplog)
+    budget_bytes = stored.budget_bytes
+    if kind == "optimized" and f"({torch.backends.cpu.get_cpu_capability()})" not in stored.problem.device:
+        # It was saved at "min", and convolutions take other workspaces with another instruction set.
+        model, args, kwargs = build()
+        budget_bytes = max(budget_bytes, cm.plan(model, args, kwargs, "min", time_limit=QUICK).budget_bytes)
+    assert_trains(ours, build, budget_bytes, caplog)
 
 
 @both
@@ -82,6 +91,27 @@ def test_a_problem_is_whole_and_is_solved(release, build, tmp_path):
         cm.simulate(problem, solution.steps).peak_bytes
         <= 0.7 * cm.load(release / f"{build.__name__}.pkl").eager_peak_bytes
     )
+
+
+def test_pickled_results_open(release):
+    old = pickle.loads((release / "objects.pickle").read_bytes())  # this repository's own file
+    schedule = old["schedule"]
+    assert isinstance(schedule, cm.Schedule) and cm.simulate(schedule.problem, schedule.steps) == old["replay"]
+    assert isinstance(old["refusal"], cm.BudgetTooSmall) and old["refusal"].smallest <= schedule.peak_bytes
+    assert old["verdict"].ok and old["verdict"].budget_bytes == schedule.budget_bytes
+    assert old["sharing"].shared_bytes == cm.share_buffers(schedule).shared_bytes
+    assert old["report"].html() == cm.report(schedule).html()
+    assert "keep-all" in str(old["comparison"]) and f"a batch of {old['limit'].batch}" in str(old["limit"])
+    assert old["function"] is cm.optimize
+
+
+def test_a_saved_model_opens_before_this_package_is_imported(release):
+    script = (
+        "import sys, torch; print(*(type(torch.load(f, weights_only=False).forward).__name__ for f in sys.argv[1:]))"
+    )
+    files = [release / f"cnn.{kind}.pt" for kind in ("frozen", "optimized")]
+    done = subprocess.run([sys.executable, "-c", script, *files], capture_output=True, text=True)
+    assert done.stdout == "_FrozenForward PlannedForward\n", done.stderr
 
 
 def changed(build, change):

@@ -6,15 +6,16 @@ import re
 import sysconfig
 import threading
 from collections.abc import Callable, Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
 
-from .. import _torch_private as private
-from .._errors import CheckmateError
-from .._flags import kernel_flags
+from .._core.errors import CheckmateError
+from .._torch import private
+from .._torch.flags import kernel_flags
 from .layer_drop import NeverBelowZero
 from .shortcuts import Checker, WrongGuess, start_guessing, watch_library
 from .trace import Trace
@@ -76,7 +77,7 @@ class Capture:
         self._model_name, self._guesses = model_name, ""
         self._call, self._slower_call = (
             torch.compile(
-                private.private_copy(function), backend=_frozen_backend if frozen else _backend, fullgraph=True
+                private.private_copy(function), backend=_compile_frozen if frozen else _compile, fullgraph=True
             )
             for function in (call, call_with_layer_drop)
         )
@@ -139,7 +140,7 @@ class Capture:
                 f"{self._model_name} has been traced {private.MOST_TRACES} times, because something that its forward "
                 "reads keeps changing. Pass a changing float as a tensor; TORCH_LOGS=recompiles shows the cause."
             )
-        cause = private.backend_error(error)
+        cause = private.compiler_error(error)
         if isinstance(cause, TraceFailure):
             frames = re.findall(r'File "(.+)", line (\d+)', cause.stack)
             reason = str(cause)
@@ -149,11 +150,11 @@ class Capture:
         return CheckmateError(f"Cannot trace {self._model_name} whole{_place(frames)}: {reason.rstrip('.')}. {_ADVICE}")
 
 
-def _backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
     return _running(trace_step(module, inputs))
 
 
-def _frozen_backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
+def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
     return _running(trace_step(module, inputs, frozen=True))
 
 
@@ -188,7 +189,7 @@ def _reason(message: str) -> str:
 
 def _place(frames: list[tuple[str, str]]) -> str:
     """The innermost line outside PyTorch and, if that is in a library, the user's own line that leads there."""
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    ours = [str(resources.files(package)) for package in ("torch", "checkmate_py")]
     outside = [frame for frame in frames if not any(Path(frame[0]).is_relative_to(root) for root in ours)]
     libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
     own = [frame for frame in outside if not frame[0].startswith(libraries)]

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from .. import _runtime as runtime
-from .. import _torch_private as private
-from .._graph import Call, Kind, Layout, Node, Ref, Value
-from .._ops import BATCH_NORMS
+from .._graph import GraphVariant, Kind, Layout, Node, Ref, Value, runtime
+from .._torch import private
+from .._torch.ops import BATCH_NORMS
 from .trace import Record
 
 _RANDOM = "generator"
@@ -27,11 +26,11 @@ class Effects:
         """The node, tied into the order of effects, after any nodes that it now needs."""
         before: list[Node] = []
         touched = [ref.value for ref, _ in record.writes if ref.value.source is not None]
-        for value in node.calls[0].reads:
+        for value in node.variants[0].reads:
             if value not in touched:
                 before += self.snapshot(value, node.kind)
-        node.calls = [
-            call.with_refs(lambda ref: ref if ref.value in touched else self._past(ref)) for call in node.calls
+        node.variants = [
+            variant.with_refs(lambda ref: ref if ref.value in touched else self._past(ref)) for variant in node.variants
         ]
         for value in touched:
             self._snapshots.pop(value, None)
@@ -40,12 +39,12 @@ class Effects:
         if _is_random(record):
             before.append(self._save_generator(node))
             things.append(_RANDOM)
-        if not node.calls[0].outputs and not touched:
+        if not node.variants[0].outputs and not touched:
             things.append(node)
             node.once = True
         if record.op in BATCH_NORMS and len(touched) == len(record.writes) > 0:
             # The outputs do not depend on the running statistics, so the op may run again without them.
-            node.calls = [replace(c, args_again=(*c.args[:3], None, None, *c.args[5:])) for c in node.calls]
+            node.variants = [replace(v, args_again=(*v.args[:3], None, None, *v.args[5:])) for v in node.variants]
         elif touched:
             node.once = True
         if things:
@@ -57,15 +56,17 @@ class Effects:
         if value.source not in self._written or value in self._snapshots:
             return []
         copy = self._snapshots[value] = Value(value.layout)
-        node = Node("snapshot", kind, [Call("default", runtime.copy, (value.whole, value.layout), returns=(copy,))])
+        node = Node(
+            "snapshot", kind, [GraphVariant("default", runtime.copy, (value.whole, value.layout), returns=(copy,))]
+        )
         node.once = True
         self._chain(node, [value])
         return [node]
 
     def end_forward(self, boundary: Node) -> None:
         self._start = (Value(None),)
-        boundary.calls = [
-            replace(c, waits_for=(*c.waits_for, *self.tokens()), token=self._start[0]) for c in boundary.calls
+        boundary.variants = [
+            replace(v, waits_for=(*v.waits_for, *self.tokens()), token=self._start[0]) for v in boundary.variants
         ]
         self._last.clear()
 
@@ -77,19 +78,19 @@ class Effects:
 
     def _chain(self, node: Node, things: list[object]) -> None:
         token, earlier = Value(None), tuple(self._last[thing] for thing in things if thing in self._last)
-        node.calls = [replace(call, waits_for=earlier or self._start, token=token) for call in node.calls]
+        node.variants = [replace(variant, waits_for=earlier or self._start, token=token) for variant in node.variants]
         self._last.update(dict.fromkeys(things, token))
 
     def _save_generator(self, node: Node) -> Node:
         """The state is a value like any other: it counts until the op has run for the last time."""
-        call = node.calls[0]
-        device = (call.outputs[0] if call.outputs else call.reads[0]).whole.layout.device
+        variant = node.variants[0]
+        device = (variant.outputs[0] if variant.outputs else variant.reads[0]).whole.layout.device
         example = runtime.generator_state(device)
         state = Value(Layout.contiguous(tuple(example.shape), example.dtype, example.device))
-        save = Call("default", runtime.generator_state, (device,), returns=(state,))
+        save = GraphVariant("default", runtime.generator_state, (device,), returns=(state,))
         saver = Node("generator_state", node.kind, [save], node.module, once=True)
         self._chain(saver, [_RANDOM])
-        node.calls = [replace(call, generator_state=state) for call in node.calls]
+        node.variants = [replace(variant, generator_state=state) for variant in node.variants]
         return saver
 
 

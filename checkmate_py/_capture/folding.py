@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .. import _torch_private as private
+from .._torch import private
 
-Step = tuple[Any, ...]
-"""A kind, and its operands."""
+Affine = tuple[Any, ...]
+"""A norm or an arithmetic op that can be folded into the layer before it: its kind, and its operands."""
 
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -86,16 +86,16 @@ class _Folder:
         channel = dims - 1 if layer.target is F.linear else dims - _example(weight).ndim + 1
         if not _example(weight).is_floating_point() or _example(weight).ndim < 2 or not layer.args:
             return False
-        chain, steps = [layer], list[Step]()
-        while len(chain[-1].users) == 1 and (step := self._step(chain[-1], channel)):
-            chain, steps = [*chain, *chain[-1].users], [*steps, step]
+        chain, affines = [layer], list[Affine]()
+        while len(chain[-1].users) == 1 and (affine := self._affine_after(chain[-1], channel)):
+            chain, affines = [*chain, *chain[-1].users], [*affines, affine]
         if self.values is None:  # a norm, or one that is written out as torchvision's FrozenBatchNorm2d is
-            kinds = [step[0] for step in steps]
-            steps = steps[: 1 if kinds[:1] == ["norm"] else 2 if kinds[:2] == ["mul", "add"] else 0]
-        last = chain[len(steps)]
+            kinds = [affine[0] for affine in affines]
+            affines = affines[: 1 if kinds[:1] == ["norm"] else 2 if kinds[:2] == ["mul", "add"] else 0]
+        last = chain[len(affines)]
         groups = _argument(layer, 6, "groups", 1) if layer.target in _TRANSPOSED else None
         with self.graph.inserting_before(last):
-            weights = steps and self._weights(weight, bias, groups, steps)
+            weights = affines and self._weights(weight, bias, groups, affines)
             if not weights:
                 return False
             kwargs = {key: item for key, item in layer.kwargs.items() if key not in ("weight", "bias")}
@@ -103,11 +103,11 @@ class _Folder:
         for node in (new, *weights, *weights[0].all_input_nodes):
             node.meta = dict(layer.meta)
         last.replace_all_uses_with(new)
-        for node in reversed(chain[: len(steps) + 1]):
+        for node in reversed(chain[: len(affines) + 1]):
             self.graph.erase_node(node)
         return True
 
-    def _step(self, source: fx.Node, channel: int) -> Step | None:
+    def _affine_after(self, source: fx.Node, channel: int) -> Affine | None:
         (user,) = source.users
         between = source.next
         while between is not user and (between in self.constants or between.op == "placeholder"):
@@ -163,13 +163,15 @@ class _Folder:
         return self.values[node]
 
 
-def folded_weights(weight: Tensor, bias: Tensor | None, groups: int | None, steps: list[Step]) -> tuple[Tensor, Tensor]:
+def folded_weights(
+    weight: Tensor, bias: Tensor | None, groups: int | None, affines: list[Affine]
+) -> tuple[Tensor, Tensor]:
     """`groups` is given for a transposed convolution, whose output channels lie along the weight's second dimension."""
     wide = torch.promote_types(weight.dtype, torch.float32)
     channels = len(weight) if groups is None else weight.shape[1] * groups
     scale: Any = weight.new_ones(channels, dtype=wide)
     shift: Any = torch.zeros_like(scale) if bias is None else bias.to(wide)
-    for kind, *given in steps:
+    for kind, *given in affines:
         operands = [item.flatten().to(scale) if isinstance(item, Tensor) else item for item in given]
         if kind == "norm":
             mean, variance, gain, offset, eps = operands

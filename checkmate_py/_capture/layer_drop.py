@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch_private as private
+from .._torch import private
 
 _thread = threading.local()
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from .. import _torch_private as private
-from .._cache import digest
-from .._errors import CheckmateError
-from .._graph import Call, Gradient, Graph, Kind, Node, Ref, Value, refs_in
-from .calls import calls_for
+from .._core.disk_cache import digest
+from .._core.errors import CheckmateError
+from .._graph import Gradient, Graph, GraphVariant, Kind, Node, Ref, Value, refs_in
+from .._torch import private
+from .eager_variants import eager_variants
 from .effects import Effects
 from .trace import Record, Trace
 
@@ -22,7 +22,9 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
     def nodes_for(records: list[Record], kind: Kind) -> list[Node]:
         nodes = []
         for record in records:
-            node = Node(private.op_name(record.op).strip("_"), kind, calls_for(record, set(tangents)), record.module)
+            node = Node(
+                private.op_name(record.op).strip("_"), kind, eager_variants(record, set(tangents)), record.module
+            )
             nodes += effects.order(node, record)
         return nodes
 
@@ -36,12 +38,14 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
     def as_output(ref: Ref) -> Ref:
         return Ref(handed.get(ref.value, ref.value), ref.layout)
 
-    crossing = Call("default", None, returns=tuple(tangents), waits_for=tuple(handed.values()), family="boundary")
+    crossing = GraphVariant(
+        "default", None, returns=tuple(tangents), waits_for=tuple(handed.values()), family="boundary"
+    )
     boundary = Node("boundary", "boundary", [crossing], once=True)
     effects.end_forward(boundary)
     backward = nodes_for(trace.backward, "backward")
     for node in backward:
-        node.calls = [call.with_refs(as_output) for call in node.calls]
+        node.variants = [variant.with_refs(as_output) for variant in node.variants]
     gradients = _own_gradients(trace.gradients, inputs, backward)
 
     graph = Graph(
@@ -56,7 +60,7 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
 
 def _hand_over(value: Value, output: Value) -> Node:
     """The caller may change an output, so it is a value of its own: the original given up, or a copy of it."""
-    copy = Call("copy", None, updates=((value, output),), family="boundary")
+    copy = GraphVariant("copy", None, updates=((value, output),), family="boundary")
     return Node("output", "forward", [replace(copy, name="default", overwrites=value), copy], once=True)
 
 
@@ -67,7 +71,7 @@ def _own_gradients(
 
     Those copies become nodes, so that the budget counts them.
     """
-    unclaimed = {value for node in backward for value in node.calls[0].outputs}
+    unclaimed = {value for node in backward for value in node.variants[0].outputs}
     owned = []
     for gradient in gradients:
         ref, leaf = gradient.ref, inputs[gradient.source]
@@ -77,8 +81,8 @@ def _own_gradients(
             unclaimed.remove(ref.value)
         else:
             new = Value(wanted)
-            copy = Call("default", torch.ops.aten.copy_.default, (new.whole, ref), updates=((None, new),))
-            made_at = (at for at, node in enumerate(backward) if ref.value in node.calls[0].outputs)
+            copy = GraphVariant("default", torch.ops.aten.copy_.default, (new.whole, ref), updates=((None, new),))
+            made_at = (at for at, node in enumerate(backward) if ref.value in node.variants[0].outputs)
             backward.insert(next(made_at, -1) + 1, Node("gradient", "backward", [copy]))
             ref = new.whole
         owned.append(replace(gradient, ref=ref))
@@ -87,7 +91,7 @@ def _own_gradients(
 
 def _device_of(forward: list[Node], trace: Trace) -> torch.device:
     """Where the budget applies. Beside a GPU, the few scalars on the CPU are outside it."""
-    values = [value for node in forward for value in node.calls[0].outputs] + [ref.value for ref in trace.outputs]
+    values = [value for node in forward for value in node.variants[0].outputs] + [ref.value for ref in trace.outputs]
     devices = {value.layout.device for value in values if value.layout and value.layout.device.type != "cpu"}
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
@@ -98,22 +102,22 @@ def _device_of(forward: list[Node], trace: Trace) -> torch.device:
 def _drop_unused(graph: Graph) -> None:
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
-        call = node.calls[0]
-        if call.token is not None or needed.intersection(call.outputs):
-            needed.update(call.inputs)
+        variant = node.variants[0]
+        if variant.token is not None or needed.intersection(variant.outputs):
+            needed.update(variant.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]
 
 
 def _mark_once(graph: Graph) -> None:
     """Whatever depends on an incoming gradient runs once, and so does whatever makes a new gradient."""
-    flowing = set(graph.boundary.calls[0].outputs)
+    flowing = set(graph.boundary.variants[0].outputs)
     gradients = {gradient.ref.value for gradient in graph.gradients}
     for node in graph.nodes:
-        call = node.calls[0]
-        if flowing.intersection(call.inputs):
-            flowing.update(call.outputs)
-        node.once |= any(value in flowing or value in gradients for value in call.outputs)
+        variant = node.variants[0]
+        if flowing.intersection(variant.inputs):
+            flowing.update(variant.outputs)
+        node.once |= any(value in flowing or value in gradients for value in variant.outputs)
 
 
 def _name(graph: Graph) -> None:
@@ -122,9 +126,9 @@ def _name(graph: Graph) -> None:
     for node in graph.nodes:
         counts[node.name] += 1
         node.name = f"{node.name}_{counts[node.name]}"
-        call = node.calls[0]
-        for at, value in enumerate(call.outputs):
-            value.name = f"{node.name}.done" if value is call.token else f"{node.name}.{at}" if at else node.name
-        made = [(str(v.layout.dtype), v.layout.device.type == graph.device.type) for v in call.outputs if v.layout]
-        wiring.append((node.name, [value.name for value in call.reads], made))
+        variant = node.variants[0]
+        for at, value in enumerate(variant.outputs):
+            value.name = f"{node.name}.done" if value is variant.token else f"{node.name}.{at}" if at else node.name
+        made = [(str(v.layout.dtype), v.layout.device.type == graph.device.type) for v in variant.outputs if v.layout]
+        wiring.append((node.name, [value.name for value in variant.reads], made))
     graph.fingerprint = digest(wiring, sorted(value.name for value in graph.results))

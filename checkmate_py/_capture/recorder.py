@@ -9,10 +9,10 @@ from typing import Any
 import sympy
 import torch
 
-from .. import _torch_private as private
-from .._errors import CheckmateError
+from .._core.errors import CheckmateError
 from .._graph import Layout, Ref, Value, map_leaves
-from .._ops import BATCH_NORMS
+from .._torch import private
+from .._torch.ops import BATCH_NORMS
 from .trace import Question, Record, Trace
 
 aten = torch.ops.aten

@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
 from .._execute.codegen import Writer
-from .._graph import Call, refs_in
-from .calls import calls_for
+from .._graph import GraphVariant, refs_in
+from .._torch import private
+from .eager_variants import eager_variants
 from .recorder import recorder_in_use
 from .trace import Question, Trace
 
@@ -100,26 +100,26 @@ class Checker:
         trace = self._trace
         asked = [(question.args, question.kwargs) for question in trace.questions]
         start = Trace(trace.forward[: trace.questions[-1].position], symbols=trace.symbols, returned=asked).bind(sizes)
-        calls = [calls_for(record, {ref.value for ref, _ in record.writes})[0] for record in start.forward]
+        variants = [eager_variants(record, {ref.value for ref, _ in record.writes})[0] for record in start.forward]
         bound = (replace(q, args=a, kwargs=k) for q, (a, k) in zip(trace.questions, start.returned, strict=True))
-        return [_answerer(question, calls[: question.position], trace.written) for question in bound]
+        return [_answerer(question, variants[: question.position], trace.written) for question in bound]
 
 
-def _answerer(question: Question, before: list[Call], written: set[int]) -> Callable[[list[Any]], bool]:
+def _answerer(question: Question, before: list[GraphVariant], written: set[int]) -> Callable[[list[Any]], bool]:
     """The answer is no, which is never wrong, if it would take a layer of the model or a random draw to find out."""
-    needed, calls = {ref.value for ref in refs_in((question.args, question.kwargs))}, list[Call]()
-    for call in reversed(before):
-        if needed.intersection(call.outputs):
-            needed.update(call.reads)
-            calls.insert(0, call)
+    needed, variants = {ref.value for ref in refs_in((question.args, question.kwargs))}, list[GraphVariant]()
+    for variant in reversed(before):
+        if needed.intersection(variant.outputs):
+            needed.update(variant.reads)
+            variants.insert(0, variant)
     sources = {value.source for value in needed if value.source is not None}
-    if sources & written or not all(map(_is_plain, calls)):
+    if sources & written or not all(map(_is_plain, variants)):
         return lambda _: False
 
     writer = Writer()
-    for call in calls:
-        writer.call(call)
-    ask = Call("", _originals[question.function], question.args, question.kwargs)
+    for variant in variants:
+        writer.run(variant)
+    ask = GraphVariant("", _originals[question.function], question.args, question.kwargs)
     writer.line(f"return {writer.invocation(ask)}")
     reply = writer.build("reply(x)")
 
@@ -131,6 +131,6 @@ def _answerer(question: Question, before: list[Call], written: set[int]) -> Call
     return answer if sources else lambda _: constant()
 
 
-def _is_plain(call: Call) -> bool:
-    op = call.function
+def _is_plain(variant: GraphVariant) -> bool:
+    op = variant.function
     return op is None or (op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags)  # type: ignore[attr-defined]

@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import fx
 
-from .. import _torch_private as private
 from .._graph import Gradient, map_leaves
+from .._torch import private
 from .folding import fold
 from .recorder import Recorder, Untraceable, plain
 from .trace import Symbol, Trace
@@ -26,7 +26,7 @@ class TraceFailure(Exception):
 
 
 def trace_step(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = False) -> Trace:
-    """Call this inside a Dynamo back end. If `frozen`, the weights among the inputs will never change."""
+    """Call this from Dynamo's compiler. If `frozen`, the weights among the inputs will never change."""
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     trace = _trace_either_way(module, examples, [])
     if (folded := fold(module, trace.written, inputs if frozen else None)) is None:

@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Callable
 
-from .._api import extract, optimize, plan
-from .._budget import format_seconds
-from .._errors import CheckmateError
-from .._files import check_writable
-from .._schedule import check_schedule_name, load
-from .._search import Options
-from .._trainee import median_times_s
-from .._verify import Verdict, as_eager, verify
+from .._core.budget import format_seconds
+from .._core.errors import CheckmateError
+from .._core.files import check_writable
+from .._core.schedule import check_schedule_name, load
+from .._frontend.api import extract, optimize, plan
+from .._frontend.verify import Verdict, as_eager, verify
+from .._measure.trainee import median_times_s
+from .._planning.search import Options
 from .flags import solver_options
 from .models import build
 from .shapes import parse_input

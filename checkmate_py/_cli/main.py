@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from .._errors import CheckmateError
-from .._version import __version__
+from .._core.errors import CheckmateError
+from .._core.version import __version__
 from .flags import Names, add_solver_flags
 
 REFUSED, INTERRUPTED = 2, 130

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_private as private
-from .._errors import CheckmateError, brief
-from .._schedule import InputSpec
-from .._trainee import Trainee
+from .._core.errors import CheckmateError, brief
+from .._core.schedule import InputSpec
+from .._measure.trainee import Trainee
+from .._torch import private
 from .shapes import keyword_of, make_input
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"

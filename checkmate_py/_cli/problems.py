@@ -2,9 +2,9 @@
 
 import argparse
 
-from .._budget import format_bytes
-from .._files import check_writable
-from .._problem import load_problem
+from .._core.budget import format_bytes
+from .._core.files import check_writable
+from .._core.problem import load_problem
 from .._solvers import solve
 from .flags import solver_options
 

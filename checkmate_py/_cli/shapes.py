@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from .._errors import CheckmateError, brief
-from .._schedule import InputSpec
+from .._core.errors import CheckmateError, brief
+from .._core.schedule import InputSpec
 
 _INPUT = re.compile(
     r"(?:([A-Za-z_]\w*)\s*=)?\s*[(\[]?\s*(\d{1,18}(?:\s*[xX,\u00d7]\s*\d{1,18})*),?\s*[)\]]?\s*(?::\s*([\w.]+))?"

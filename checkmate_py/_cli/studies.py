@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._bench.comparison import BUDGETS, compare
-from .._bench.report import report
-from .._bench.table import check_name
-from .._files import check_writable
-from .._problem import load_problem
-from .._schedule import check_schedule_name, load
+from .._core.files import check_writable
+from .._core.problem import load_problem
+from .._core.schedule import check_schedule_name, load
+from .._studies.comparison import BUDGETS, compare
+from .._studies.report import report
+from .._studies.table import check_name
 from .flags import solver_options
 
 
@@ -51,7 +51,7 @@ def write_report(options: argparse.Namespace) -> int:
 
 
 def find_max_batch(options: argparse.Namespace) -> int:
-    from .._bench.max_batch import max_batch
+    from .._studies.max_batch import max_batch
 
     if options.output:
         check_schedule_name(options.output)

@@ -1,7 +1,7 @@
 """Puts a Program under ordinary autograd, as a chain of Functions.
 
-Backward enters at `_Head`, which takes the outputs' gradients, and then passes through one `_Link` for each stage.
-A link returns the gradients that its stage finished, so hooks and DDP see them as early as they would in eager.
+Backward enters at `_Head`, which takes the outputs' gradients, and then passes through one `_Link` for each bucket.
+A link returns the gradients that its bucket finished, so hooks and DDP see them as early as they would in eager.
 """
 
 from collections.abc import Iterator
@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _runtime as runtime
-from .. import _torch_private as private
-from .._errors import CheckmateError
-from .._flags import library_flags, with_library_flags
+from .._core.errors import CheckmateError
+from .._graph import runtime
+from .._torch import private
+from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
 
@@ -22,12 +22,12 @@ class AutogradError(CheckmateError, RuntimeError):
     """Eager raises a RuntimeError for the same faults."""
 
 
-class _Pass:
+class _Pending:
     """What one forward leaves for its backward. The autograd nodes own it, and it owns none of them."""
 
     def __init__(self, program: Program, inputs: list[Any], saved: list[Any], arena: Arena, block: Any) -> None:
         self.program, self.arena, self.block = program, arena, block
-        self.inputs = {source: inputs[source] for stage in program.stages for source in stage.sources}
+        self.inputs = {source: inputs[source] for bucket in program.buckets for source in bucket.sources}
         self.versions = {source: private.version(tensor) for source, tensor in self.inputs.items()}
         self.saved: list[Any] | None = saved
         self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
@@ -71,10 +71,10 @@ class _Pass:
         self.running = program.backward(frozenset(given))(self.inputs, self.block, saved, list(given.values()))
         private.after_backward(self.stop)
 
-    def advance(self, stage: int) -> list[Any]:
+    def advance(self, bucket: int) -> list[Any]:
         assert self.running is not None
         try:
-            for source in self.program.stages[stage].sources:
+            for source in self.program.buckets[bucket].sources:
                 if private.version(self.inputs[source]) != self.versions[source]:
                     raise AutogradError(
                         f"A weight, buffer or input of shape {list(self.inputs[source].shape)} that backward needs "
@@ -100,13 +100,13 @@ class _Pass:
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: _Pass, stage: int, later: Tensor | None, *leaves: Tensor) -> Tensor:
-        ctx.work, ctx.stage = work, stage
+    def forward(ctx: Any, work: _Pending, bucket: int, later: Tensor | None, *leaves: Tensor) -> Tensor:
+        ctx.work, ctx.bucket = work, bucket
         return torch.empty(0, device=work.program.graph.device)
 
     @staticmethod
     def backward(ctx: Any, baton: Tensor) -> tuple[Any, ...]:
-        ready = ctx.work.advance(ctx.stage)
+        ready = ctx.work.advance(ctx.bucket)
         result = (None, None, baton if ctx.needs_input_grad[2] else None, *ready)
         ready.clear()
         return result
@@ -114,7 +114,7 @@ class _Link(torch.autograd.Function):
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, work: _Pass, outputs: list[Tensor], first_link: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, work: _Pending, outputs: list[Tensor], first_link: Tensor) -> tuple[Tensor, ...]:
         ctx.work = work
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, work.program.graph.tangents, strict=True)
@@ -145,7 +145,7 @@ def run_step(program: Program, inputs: list[Any], arena: Arena) -> list[Tensor]:
         if block is not None:
             arena.give_back(block)
         return outputs
-    work, link = _Pass(program, inputs, saved, arena, block), None
-    for number, stage in reversed(list(enumerate(program.stages))):
-        link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in stage.gradients))
+    work, link = _Pending(program, inputs, saved, arena, block), None
+    for number, bucket in reversed(list(enumerate(program.buckets))):
+        link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
     return list(_Head.apply(work, outputs, link))

@@ -1,4 +1,4 @@
-"""Writes calls as straight-line Python.
+"""Writes variants as straight-line Python.
 
 The text holds only names that are made here. Sizes, scalars and functions are looked up in a table beside it, so
 the same text serves every shape, and nothing from a model or a file is ever executed as code.
@@ -10,9 +10,8 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any
 
-from .. import _runtime as runtime
-from .. import _torch_private as private
-from .._graph import Call, Layout, Ref, Value, refs_in
+from .._graph import GraphVariant, Layout, Ref, Value, refs_in, runtime
+from .._torch import private
 from .arena import place
 
 _RUNTIME = ("blank", "conform", "copy", "reinterpret", "replay", "view", "zeros")
@@ -21,8 +20,8 @@ _RUNTIME = ("blank", "conform", "copy", "reinterpret", "replay", "view", "zeros"
 class Writer:
     """Graph inputs are read from a list `x`. Every other value is a local variable."""
 
-    def __init__(self, conforms: Callable[[Call], bool] = lambda _: False) -> None:
-        """The outputs of a call that `conforms` to the trace's layouts are not checked."""
+    def __init__(self, conforms: Callable[[GraphVariant], bool] = lambda _: False) -> None:
+        """The outputs of a variant that `conforms` to the trace's layouts are not checked."""
         self._conforms = conforms
         self.lines: list[str] = []
         self.table: dict[str, Any] = {}
@@ -71,50 +70,50 @@ class Writer:
         if names := [self.variable(value) for value in values if value.layout is not None]:
             self.line(f"del {', '.join(names)}")
 
-    def call(self, call: Call, again: bool = False, offsets: Mapping[Value, int] | None = None) -> None:
+    def run(self, variant: GraphVariant, again: bool = False, offsets: Mapping[Value, int] | None = None) -> None:
         """`again` marks a later run of an op, which must not repeat a side effect or draw new numbers.
 
         `offsets` are the places of new values in the block `a`.
         """
-        for old, new in call.updates:
+        for old, new in variant.updates:
             layout = new.whole.layout
             if offsets and new in offsets:
                 made = f"place(a, {self.constant(offsets[new])}, {self.constant(layout)})"
                 made = made if old is None else f"copy({self.variable(old)}, {self.constant(layout)}, {made})"
             elif old is None:
                 made = f"blank({self.constant(layout)})"
-            elif old is call.overwrites:
+            elif old is variant.overwrites:
                 made = self._tensor(old, layout)
             else:
                 made = f"copy({self.variable(old)}, {self.constant(layout)})"
             self.line(f"{self.variable(new)} = {made}")
-        if call.function is not None:
-            self._assign(call, self.invocation(call, again))
+        if variant.function is not None:
+            self._assign(variant, self.invocation(variant, again))
 
-    def invocation(self, call: Call, again: bool = False) -> str:
-        function = self._function(call.function)
-        arguments = [self.expression(item) for item in (again and call.args_again) or call.args]
-        arguments += [f"{_identifier(key)}={self.expression(item)}" for key, item in call.kwargs.items()]
-        if again and call.generator_state is not None:
-            device = self.constant(call.outputs[0].whole.layout.device)
-            function, arguments = "replay", [self.variable(call.generator_state), device, function, *arguments]
+    def invocation(self, variant: GraphVariant, again: bool = False) -> str:
+        function = self._function(variant.function)
+        arguments = [self.expression(item) for item in (again and variant.args_again) or variant.args]
+        arguments += [f"{_identifier(key)}={self.expression(item)}" for key, item in variant.kwargs.items()]
+        if again and variant.generator_state is not None:
+            device = self.constant(variant.outputs[0].whole.layout.device)
+            function, arguments = "replay", [self.variable(variant.generator_state), device, function, *arguments]
         return f"{function}({', '.join(arguments)})"
 
-    def _assign(self, call: Call, result: str) -> None:
-        if not any(call.returns):
+    def _assign(self, variant: GraphVariant, result: str) -> None:
+        if not any(variant.returns):
             self.line(result)
             return
-        made = [(at, value) for at, value in enumerate(call.returns) if value is not None]
-        trusted = self._conforms(call)
+        made = [(at, value) for at, value in enumerate(variant.returns) if value is not None]
+        trusted = self._conforms(variant)
 
         def assign(value: Value, text: str) -> None:
             checked = text if trusted else f"conform({text}, {self.constant(value.layout)})"
             self.line(f"{self.variable(value)} = {checked}")
 
-        if len(call.returns) == 1 and not _returns_list(call.function):
+        if len(variant.returns) == 1 and not _returns_list(variant.function):
             assign(made[0][1], result)
             return
-        self.line(f"r = flatten({result})" if _returns_list(call.function) else f"r = {result}")
+        self.line(f"r = flatten({result})" if _returns_list(variant.function) else f"r = {result}")
         for at, value in made:
             assign(value, f"r[{at}]")
         self.line("del r")
@@ -165,13 +164,13 @@ def _compile(source: str) -> CodeType:
     return compile(source, "<checkmate schedule>", "exec")
 
 
-def standalone(call: Call, **stand_ins: Any) -> Callable[[dict[int, Any], list[Any]], list[Any]]:
-    """One call as a function of the graph inputs and its other tensors, running just what a schedule would run.
+def standalone(variant: GraphVariant, **stand_ins: Any) -> Callable[[dict[int, Any], list[Any]], list[Any]]:
+    """One variant as a function of the graph inputs and its other tensors, running just what a schedule would run.
 
     `stand_ins` replace functions of the runtime.
     """
     writer = Writer()
-    writer.line(f"{writer.variables(value for value in call.inputs if value.layout)} = given")
-    writer.call(call)
-    writer.line(f"return {writer.variables(value for value in call.outputs if value.layout)}")
+    writer.line(f"{writer.variables(value for value in variant.inputs if value.layout)} = given")
+    writer.run(variant)
+    writer.line(f"return {writer.variables(value for value in variant.outputs if value.layout)}")
     return writer.build("step(x, given)", **stand_ins)

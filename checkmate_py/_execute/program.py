@@ -1,37 +1,36 @@
-"""A schedule as two generated functions: one for forward, and a generator that runs backward in stages."""
+"""A schedule as two generated functions: one for forward, and a generator that runs backward bucket by bucket."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .. import _runtime as runtime
-from .._device import backend
-from .._graph import Call, Gradient, Graph, Node, Ref, Value
-from .._problem import Step
+from .._core.problem import Step
+from .._graph import Gradient, Graph, GraphVariant, Node, Ref, Value, runtime
+from .._torch.device import hardware
 from .codegen import Writer
 
 _FORWARD = "forward(x, a)"
 _BACKWARD = "backward(x, a, saved, tangents)"
-_MOST_STAGES = 16  # each costs the host about as much as ten ops
+_MOST_BUCKETS = 16  # each costs the host about as much as ten ops
 
 
 @dataclass(frozen=True)
 class _Run:
     node: Node
-    call: Call
+    variant: GraphVariant
     again: bool
     offsets: dict[Value, int]
 
     @property
     def reads(self) -> list[Value]:
         """A later run of a batch norm is not given the running statistics."""
-        if self.again and self.call.args_again is not None:
-            return list(Call("", None, self.call.args_again).reads)
-        return list(self.call.reads)
+        if self.again and self.variant.args_again is not None:
+            return list(GraphVariant("", None, self.variant.args_again).reads)
+        return list(self.variant.reads)
 
 
 @dataclass(frozen=True)
-class Stage:
+class Bucket:
     """Steps of backward, after which `gradients` go to autograd. `sources` are the graph inputs that they read."""
 
     runs: list[_Run]
@@ -40,7 +39,7 @@ class Stage:
 
 
 class Program:
-    """`steps` must have passed the simulator. They only pick among the graph's own calls.
+    """`steps` must have passed the simulator. They only pick among the graph's own variants.
 
     The `conforming` ones were measured to give the trace's layouts, so their outputs need no check.
     """
@@ -50,24 +49,24 @@ class Program:
         offsets: Mapping[tuple[int, str], int] = {},
     ) -> None:  # fmt: skip
         self.graph, self.arena_bytes = graph, arena_bytes
-        calls = {(node.name, call.name): (node, call) for node in graph.nodes for call in node.calls}
-        self._conforming = {id(calls[step][1]) for step in conforming}
+        variants = {(node.name, variant.name): (node, variant) for node in graph.nodes for variant in node.variants}
+        self._conforming = {id(variants[step][1]) for step in conforming}
         runs, seen = [], set()
         for at, step in enumerate(steps):
-            node, call = calls[step]
-            placed = {value: offsets[at, value.name] for value in call.outputs if (at, value.name) in offsets}
-            runs.append(_Run(node, call, step[0] in seen, placed))
+            node, variant = variants[step]
+            placed = {value: offsets[at, value.name] for value in variant.outputs if (at, value.name) in offsets}
+            runs.append(_Run(node, variant, step[0] in seen, placed))
             seen.add(step[0])
         turn = next(at for at, run in enumerate(runs) if run.node is graph.boundary)
         backward = runs[turn + 1 :]
-        self.stages = _stages(backward, graph.gradients)
-        tangents = set(graph.boundary.calls[0].outputs)
+        self.buckets = _buckets(backward, graph.gradients)
+        tangents = set(graph.boundary.variants[0].outputs)
         wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
         self.saved = [value for value in wanted if value not in tangents and value.layout is not None]
         self.overwritten_saved = {at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)}
         outputs = {ref.value for ref in graph.outputs}
         self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
-        self._undone = [run.call.undoes for run in runs if run.call.undoes]
+        self._undone = [run.variant.undoes for run in runs if run.variant.undoes]
         self._forward_writer = self._write_forward(runs[:turn])
         self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
@@ -77,7 +76,7 @@ class Program:
 
         On a GPU the host would have to wait for the answer, so there it is no.
         """
-        if not self._undone or backend(self.graph.device).is_asynchronous:
+        if not self._undone or hardware(self.graph.device).is_asynchronous:
             return not self._undone
 
         def tensor(ref: Ref | None) -> Any:
@@ -88,7 +87,7 @@ class Program:
         return runtime.can_undo(list(pairs))
 
     def backward(self, used_outputs: frozenset[int]) -> Callable[..., Iterator[list[Any]]]:
-        """Backward for the outputs that were given a gradient. It yields each stage's gradients."""
+        """Backward for the outputs that were given a gradient. It yields each bucket's gradients."""
         if used_outputs not in self._backwards:
             self._backwards[used_outputs] = self._write_backward(used_outputs).build(_BACKWARD)
         return self._backwards[used_outputs]
@@ -99,7 +98,7 @@ class Program:
 
     def _writer(self) -> Writer:
         conforming = self._conforming
-        return Writer(lambda call: id(call) in conforming)
+        return Writer(lambda variant: id(variant) in conforming)
 
     def _write_forward(self, runs: list[_Run]) -> Writer:
         writer = self._writer()
@@ -111,9 +110,9 @@ class Program:
 
     def _write_backward(self, used_outputs: frozenset[int]) -> Writer:
         tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
-        stages, absent = self._without_unused(tangents, used_outputs)
+        buckets, absent = self._without_unused(tangents, used_outputs)
         live_after, live = [], dict[Value, None]()
-        for runs, gradients in reversed(stages):
+        for runs, gradients in reversed(buckets):
             live_after.append(set(live))
             live = _live_before(runs, {*live, *(g.ref.value for g in gradients if g is not None)})
 
@@ -122,7 +121,7 @@ class Program:
         writer.line(f"{writer.variables(given)} = saved + tangents")
         writer.line("saved.clear(), tangents.clear()")
         writer.free(value for value in given if value not in live)
-        for (runs, gradients), kept in zip(stages, reversed(live_after), strict=True):
+        for (runs, gradients), kept in zip(buckets, reversed(live_after), strict=True):
             ready = [gradient.ref for gradient in gradients if gradient is not None]
             _write_runs(writer, runs, kept | {ref.value for ref in ready}, absent)
             for ref in ready:
@@ -137,49 +136,49 @@ class Program:
     def _without_unused(
         self, tangents: dict[int, Value], used_outputs: frozenset[int]
     ) -> tuple[list[tuple[list[_Run], list[Gradient | None]]], set[Value]]:
-        """The stages less the work for outputs that got no gradient, and the values that are then never made.
+        """The buckets less the work for outputs that got no gradient, and the values that are then never made.
 
         As in eager, a step whose incoming gradients are all absent does not run, and others see zeros.
         """
         flowing = set(tangents.values())
         absent = {value for at, value in tangents.items() if at not in used_outputs}
         skipped = set()
-        for run in (run for stage in self.stages for run in stage.runs):
-            incoming = [value for value in run.call.inputs if value in flowing]
-            made = [value for value in run.call.outputs if value.layout is not None]
+        for run in (run for bucket in self.buckets for run in bucket.runs):
+            incoming = [value for value in run.variant.inputs if value in flowing]
+            made = [value for value in run.variant.outputs if value.layout is not None]
             if incoming:
                 flowing.update(made)
                 if absent.issuperset(incoming):
                     absent.update(made)
                     skipped.add(id(run))
 
-        stages, needed = [], set[Value]()
-        for stage in reversed(self.stages):
-            gradients = [gradient if gradient.outputs & used_outputs else None for gradient in stage.gradients]
+        buckets, needed = [], set[Value]()
+        for bucket in reversed(self.buckets):
+            gradients = [gradient if gradient.outputs & used_outputs else None for gradient in bucket.gradients]
             needed.update(gradient.ref.value for gradient in gradients if gradient is not None)
             runs = []
-            for run in reversed(stage.runs):
-                has_effect = run.call.token is not None and not run.again
-                if id(run) not in skipped and (has_effect or needed.intersection(run.call.outputs)):
-                    needed.difference_update(run.call.outputs)
-                    needed.update(run.call.inputs)
+            for run in reversed(bucket.runs):
+                has_effect = run.variant.token is not None and not run.again
+                if id(run) not in skipped and (has_effect or needed.intersection(run.variant.outputs)):
+                    needed.difference_update(run.variant.outputs)
+                    needed.update(run.variant.inputs)
                     runs.append(run)
-            stages.append((runs[::-1], gradients))
-        return stages[::-1], absent
+            buckets.append((runs[::-1], gradients))
+        return buckets[::-1], absent
 
 
 def _live_before(runs: list[_Run], live_after: set[Value]) -> dict[Value, None]:
     """In a repeatable order, so that the generated text is the same each time."""
     live = dict.fromkeys(sorted(live_after, key=lambda value: value.name))
     for run in reversed(runs):
-        for value in run.call.outputs:
+        for value in run.variant.outputs:
             live.pop(value, None)
-        live.update(dict.fromkeys(run.call.inputs))
+        live.update(dict.fromkeys(run.variant.inputs))
     return live
 
 
 def _is_overwritten(value: Value, runs: list[_Run]) -> bool:
-    first = next((run.call for run in runs if run.call.overwrites is value or value in run.call.outputs), None)
+    first = next((run.variant for run in runs if run.variant.overwrites is value or value in run.variant.outputs), None)
     return first is not None and first.overwrites is value
 
 
@@ -187,38 +186,38 @@ def _write_runs(writer: Writer, runs: list[_Run], kept: set[Value], absent: set[
     """Each value is freed after its last reading."""
     live, dead_after = set(kept) - absent, []
     for run in reversed(runs):
-        dead_after.append([value for value in (*run.call.inputs, *run.call.outputs) if value not in live])
-        live = live.difference(run.call.outputs).union(run.call.inputs) - absent
+        dead_after.append([value for value in (*run.variant.inputs, *run.variant.outputs) if value not in live])
+        live = live.difference(run.variant.outputs).union(run.variant.inputs) - absent
     for run, dead in zip(runs, reversed(dead_after), strict=True):
         where = f" in {run.node.module}" if run.node.module else ""
-        writer.comment(f"{run.node.name}{where}: {run.call.name}{' (again)' if run.again else ''}")
-        for value in run.call.inputs:
+        writer.comment(f"{run.node.name}{where}: {run.variant.name}{' (again)' if run.again else ''}")
+        for value in run.variant.inputs:
             if value in absent:
                 writer.line(f"{writer.variable(value)} = zeros({writer.constant(value.layout)})")
-        writer.call(run.call, run.again, run.offsets)
+        writer.run(run.variant, run.again, run.offsets)
         writer.free(dead)
 
 
-def _stages(runs: list[_Run], gradients: list[Gradient]) -> list[Stage]:
+def _buckets(runs: list[_Run], gradients: list[Gradient]) -> list[Bucket]:
     """A gradient is handed over once neither it nor its input is read again: a hook may change both.
 
     Small ones wait for more, as they do in DDP's buckets.
     """
     last = {value.source if value.source is not None else value: at for at, run in enumerate(runs)
-            for value in (*run.reads, *run.call.outputs)}  # fmt: skip
+            for value in (*run.reads, *run.variant.outputs)}  # fmt: skip
     due: dict[int, list[Gradient]] = {}
     for gradient in gradients:
         due.setdefault(max(last.get(gradient.ref.value, -1), last.get(gradient.source, -1)) + 1, []).append(gradient)
     if due:
         due[len(runs)] = due.pop(max(due))  # any steps after the last gradient go with it
-    least_bytes = sum(gradient.ref.value.nbytes for gradient in gradients) / _MOST_STAGES
-    stages, start, ready = [], 0, list[Gradient]()
+    least_bytes = sum(gradient.ref.value.nbytes for gradient in gradients) / _MOST_BUCKETS
+    buckets, start, ready = [], 0, list[Gradient]()
     for end in sorted(due):
         ready += due[end]
-        if end < len(runs) and len(due) > _MOST_STAGES and sum(g.ref.value.nbytes for g in ready) < least_bytes:
+        if end < len(runs) and len(due) > _MOST_BUCKETS and sum(g.ref.value.nbytes for g in ready) < least_bytes:
             continue
         part = runs[start:end]
         sources = sorted({value.source for run in part for value in run.reads if value.source is not None})
-        stages.append(Stage(part, ready, sources))
+        buckets.append(Bucket(part, ready, sources))
         start, ready = end, []
-    return stages
+    return buckets

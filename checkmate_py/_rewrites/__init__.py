@@ -6,11 +6,11 @@ record it as plain data and it can be applied again at another shape.
 
 from collections.abc import Mapping, Sequence
 
-from .._errors import CheckmateError, brief
+from .._core.errors import CheckmateError, brief
 from .._graph import Graph
 from . import layout, loss_head
 
-Form = Mapping[str, Sequence[str]]
+Rewrites = Mapping[str, Sequence[str]]
 """The sites of each rewrite that is applied."""
 
 FOLD = "fold"  # made at capture, as another graph. Its one site is "all"
@@ -18,11 +18,11 @@ LOSS_HEAD, LAYOUT = "loss-head", "layout"
 _REWRITES = {LOSS_HEAD: loss_head.apply, LAYOUT: layout.apply}  # in the order that they are applied
 
 
-def rewrite(graph: Graph, form: Form) -> Graph:
+def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
     """A site that does not apply at this shape is left as it is."""
-    for name in form.keys() - {FOLD, *_REWRITES}:
+    for name in rewrites.keys() - {FOLD, *_REWRITES}:
         raise CheckmateError(f"The schedule uses the rewrite {brief(name)}, which this release lacks. Upgrade it.")
     for name, apply in _REWRITES.items():
-        if form.get(name):
-            graph = apply(graph, set(form[name]))
+        if rewrites.get(name):
+            graph = apply(graph, set(rewrites[name]))
     return graph

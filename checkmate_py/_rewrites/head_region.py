@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
-from .._graph import Call, Graph, Layout, Node, Ref, Value
-from .._ops import is_pointwise
+from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value
+from .._torch import private
+from .._torch.ops import is_pointwise
 from .._variants.context import Context
 from . import row_slices
 from .row_slices import Role
@@ -61,7 +61,7 @@ class Region:
 
 def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
     """None if anything else needs the logits whole, as the caller does when they are an output."""
-    scores = loss.calls[0].args[0]
+    scores = loss.variants[0].args[0]
     if len(scores.layout.size) != 2 or not scores.layout.numel:
         return None
     region, wide = Region(loss, scores.layout.size[1]), [scores.value]
@@ -87,16 +87,21 @@ def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
 
 class _Reader:
     def __init__(self, region: Region, node: Node, wide: set[Value]) -> None:
-        call = next((call for call in node.calls if not call.updates), None)
-        if call is None or not isinstance(call.function, private.OpOverload) or call.token or call.waits_for:
+        variant = next((variant for variant in node.variants if not variant.updates), None)
+        if (
+            variant is None
+            or not isinstance(variant.function, private.OpOverload)
+            or variant.token
+            or variant.waits_for
+        ):
             raise _Unsuited
         self.region, self.node, self.wide = region, node, wide
-        self.call: Call = call
-        self.output = call.outputs[0].whole
+        self.variant: GraphVariant = variant
+        self.output = variant.outputs[0].whole
 
     def part(self) -> Part:
-        op: Any = self.call.function
-        args = self.call.args
+        op: Any = self.variant.function
+        args = self.variant.args
         if op in (aten.mm.default, aten.addmm.default):
             return self._product()
         if op is aten.nll_loss_forward.default and self.node is self.region.loss:
@@ -118,7 +123,7 @@ class _Reader:
         raise _Unsuited
 
     def _to_wide(self, op: Any, args: tuple[Any, ...]) -> Part:
-        return Part(op, args, self._wide(self.output), dict(self.call.kwargs))
+        return Part(op, args, self._wide(self.output), dict(self.variant.kwargs))
 
     @staticmethod
     def _is_last(ref: Ref, dim: int) -> bool:
@@ -154,19 +159,19 @@ class _Reader:
         summed = sorted(dim % (last + 1) for dim in dims)
         if summed == list(range(last)) and self.node.kind == "backward":
             return Part(
-                aten.sum.dim_IntList, (self._wide(ref), [0]), Operand(self.output, "sum"), dict(self.call.kwargs)
+                aten.sum.dim_IntList, (self._wide(ref), [0]), Operand(self.output, "sum"), dict(self.variant.kwargs)
             )
         if summed != [1] or last != 1:
             raise _Unsuited
         return Part(
-            self.call.function,
-            (self._wide(ref), *self.call.args[1:]),
+            self.variant.function,
+            (self._wide(ref), *self.variant.args[1:]),
             Operand(self.output, "rows"),
-            dict(self.call.kwargs),
+            dict(self.variant.kwargs),
         )
 
     def _product(self) -> Part:
-        op, (*bias, left, right) = self.call.function, self.call.args
+        op, (*bias, left, right) = self.variant.function, self.variant.args
         if self.output.value in self.wide:
             if self.region.projection or self.node.kind != "forward" or any(len(b.layout.size) != 1 for b in bias):
                 raise _Unsuited

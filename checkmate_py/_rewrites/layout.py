@@ -10,9 +10,9 @@ from dataclasses import replace
 import networkx as nx
 import torch
 
-from .. import _torch_private as private
-from .._graph import Call, Graph, Layout, Node, Ref, Value, map_refs
-from .._ops import BATCH_NORMS, is_pointwise
+from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value, map_refs
+from .._torch import private
+from .._torch.ops import BATCH_NORMS, is_pointwise
 
 aten = torch.ops.aten
 
@@ -51,30 +51,34 @@ def _box(ref: Ref) -> Layout | None:
 
 def _images(node: Node) -> tuple[set[Ref], set[Value]]:
     """What the node would read and make as channels-last."""
-    call = node.calls[0]
-    if call.function is aten.convolution.default:
-        reads, makes = call.args[:1], call.returns
-    elif call.function is aten.convolution_backward.default:
-        reads, makes = call.args[:2], call.returns[:1]
+    variant = node.variants[0]
+    if variant.function is aten.convolution.default:
+        reads, makes = variant.args[:1], variant.returns
+    elif variant.function is aten.convolution_backward.default:
+        reads, makes = variant.args[:2], variant.returns[:1]
     else:
-        reads, makes = tuple(r for c in node.calls for r in c.refs if r.value.source is None), call.outputs
+        reads, makes = tuple(r for v in node.variants for r in v.refs if r.value.source is None), variant.outputs
     return {ref for ref in reads if _box(ref)}, {value for value in makes if value and _moves(value)}
 
 
 def _is_flexible(node: Node) -> bool:
-    call = node.calls[0]
-    if not isinstance(call.function, private.OpOverload) or call.function.namespace != "aten" or call.generator_state:
+    variant = node.variants[0]
+    if (
+        not isinstance(variant.function, private.OpOverload)
+        or variant.function.namespace != "aten"
+        or variant.generator_state
+    ):
         return False
-    name, (reads, makes) = private.op_name(call.function), _images(node)
-    if call.updates:  # only a whole tensor can be written in another layout
-        written = [ref for ref in call.refs if ref.value in call.outputs]
-        same = all(old is None or old.layout == new.layout for old, new in call.updates)
-        return is_pointwise(call.function) and same and bool(makes) and all(r == r.value.whole for r in written)
-    if call.function in _VENDOR_NORMS | _VENDOR_NORM_BACKWARDS:
-        box = _box(call.args[0])
+    name, (reads, makes) = private.op_name(variant.function), _images(node)
+    if variant.updates:  # only a whole tensor can be written in another layout
+        written = [ref for ref in variant.refs if ref.value in variant.outputs]
+        same = all(old is None or old.layout == new.layout for old, new in variant.updates)
+        return is_pointwise(variant.function) and same and bool(makes) and all(r == r.value.whole for r in written)
+    if variant.function in _VENDOR_NORMS | _VENDOR_NORM_BACKWARDS:
+        box = _box(variant.args[0])
         return box is not None and box.is_channels_last
-    known = name in _ANY_STRIDES or call.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
-    return bool(reads or makes) and (known or is_pointwise(call.function))
+    known = name in _ANY_STRIDES or variant.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
+    return bool(reads or makes) and (known or is_pointwise(variant.function))
 
 
 def flexible(graph: Graph) -> list[str]:
@@ -83,13 +87,15 @@ def flexible(graph: Graph) -> list[str]:
 
 def _tied(graph: Graph) -> dict[str, str]:
     """For the backward of each of cuDNN's norms, its forward, whose layout it must share."""
-    forwards = {n.calls[0].returns[1]: n.name for n in graph.nodes if n.calls[0].function in _VENDOR_NORMS}
-    backwards = (node for node in graph.nodes if node.calls[0].function in _VENDOR_NORM_BACKWARDS)
-    return {node.name: forwards[node.calls[0].args[5].value] for node in backwards}
+    forwards = {n.variants[0].returns[1]: n.name for n in graph.nodes if n.variants[0].function in _VENDOR_NORMS}
+    backwards = (node for node in graph.nodes if node.variants[0].function in _VENDOR_NORM_BACKWARDS)
+    return {node.name: forwards[node.variants[0].args[5].value] for node in backwards}
 
 
-def conversion(source: Value, target: Value) -> Call:
-    return Call("default", aten.copy_.default, (target.whole, source.whole), updates=((None, target),), family="layout")
+def conversion(source: Value, target: Value) -> GraphVariant:
+    return GraphVariant(
+        "default", aten.copy_.default, (target.whole, source.whole), updates=((None, target),), family="layout"
+    )
 
 
 def apply(graph: Graph, sites: Collection[str]) -> Graph:
@@ -113,39 +119,41 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
     for node in graph.nodes:
         if tied.get(node.name, node.name) in sites and _is_flexible(node):
             reads, makes = _images(node)
-            olds = {old for old, new in node.calls[0].updates if old and new in makes}
-            for value in node.calls[0].reads:
+            olds = {old for old, new in node.variants[0].updates if old and new in makes}
+            for value in node.variants[0].reads:
                 if value in olds or any(ref.value is value for ref in reads):
                     provide(twin_of(value), value, node)
-            node = replace(node, calls=[_relaid(call, reads, makes | olds, twin_of) for call in node.calls])
-        for value in dict.fromkeys(value for call in node.calls for value in call.inputs if value in twins):
+            node = replace(node, variants=[_relaid(variant, reads, makes | olds, twin_of) for variant in node.variants])
+        for value in dict.fromkeys(value for variant in node.variants for value in variant.inputs if value in twins):
             provide(value, twins[value], node)
         nodes.append(node)
-        made.update(node.calls[0].outputs)
-        makers.update(dict.fromkeys(node.calls[0].outputs, node))
+        made.update(node.variants[0].outputs)
+        makers.update(dict.fromkeys(node.variants[0].outputs, node))
         for value in (gradient.ref.value for gradient in graph.gradients):
             if value in twins and twins[value] in made:
                 provide(value, twins[value], node)
     return replace(graph, nodes=nodes)
 
 
-def _relaid(call: Call, reads: set[Ref], values: set[Value], twin_of: Callable[[Value], Value]) -> Call:
+def _relaid(
+    variant: GraphVariant, reads: set[Ref], values: set[Value], twin_of: Callable[[Value], Value]
+) -> GraphVariant:
     def ref(old: Ref) -> Ref:
-        box = _box(old) if old in reads or (old.value in values and old.value in call.outputs) else None
+        box = _box(old) if old in reads or (old.value in values and old.value in variant.outputs) else None
         return old if box is None else Ref(twin_of(old.value), box)
 
     def value(old: Value | None) -> Value | None:
         return twin_of(old) if old and old in values else old
 
-    kwargs = dict(map_refs(call.kwargs, ref))
+    kwargs = dict(map_refs(variant.kwargs, ref))
     if "memory_format" in kwargs and values:
         kwargs["memory_format"] = torch.preserve_format
-    updates = tuple((value(old), value(new) or new) for old, new in call.updates)
-    returns, overwrites = tuple(map(value, call.returns)), value(call.overwrites)
+    updates = tuple((value(old), value(new) or new) for old, new in variant.updates)
+    returns, overwrites = tuple(map(value, variant.returns)), value(variant.overwrites)
     # On the CPU, the channels-last kernels of batch norm sum in single precision. So do group norm's, which stays out.
-    coarse = call.function in (aten.native_batch_norm.default, aten.native_batch_norm_backward.default)
+    coarse = variant.function in (aten.native_batch_norm.default, aten.native_batch_norm_backward.default)
     return replace(
-        call.with_refs(ref), coarse=coarse, kwargs=kwargs, returns=returns, updates=updates, overwrites=overwrites
+        variant.with_refs(ref), coarse=coarse, kwargs=kwargs, returns=returns, updates=updates, overwrites=overwrites
     )
 
 
@@ -159,8 +167,8 @@ def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Valu
     network.add_nodes_from(["eager", "last"])
     for node in graph.nodes:
         reads, makes = _images(node) if node.name in gain_s else (set(), set())
-        relaid = {ref.value for ref in reads} | makes | {old for old, new in node.calls[0].updates if new in makes}
-        for value in (*node.calls[0].reads, *node.calls[0].outputs):
+        relaid = {ref.value for ref in reads} | makes | {old for old, new in node.variants[0].updates if new in makes}
+        for value in (*node.variants[0].reads, *node.variants[0].outputs):
             users[value].add(node.name if value in relaid else "eager")
             if value.source is not None or value in (gradient.ref.value for gradient in graph.gradients):
                 users[value].add("eager")

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from .._graph import Call, Graph, Layout, Node, Ref, Value
+from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value
 from .._variants.context import Context
 from . import row_slices
 from .head_region import Operand, Part, Region, find_region
-from .row_slices import Recipe, Slot, Step
+from .row_slices import Instruction, Recipe, Slot
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ _MEAN = 1
 
 
 def _regions(graph: Graph) -> list[Region]:
-    losses = [node for node in graph.nodes if node.calls[0].function is aten.nll_loss_forward.default]
+    losses = [node for node in graph.nodes if node.variants[0].function is aten.nll_loss_forward.default]
     context = Context.of(graph)
     return [region for loss in losses if (region := find_region(graph, loss, context))]
 
@@ -35,13 +35,13 @@ def worthwhile(graph: Graph) -> list[str]:
     found, largest = (
         [],
         max(
-            (value.nbytes for node in graph.nodes if node.kind == "forward" for value in node.calls[0].outputs),
+            (value.nbytes for node in graph.nodes if node.kind == "forward" for value in node.variants[0].outputs),
             default=0,
         ),
     )
     for region in _regions(graph):
         rows, width = _hidden(region).layout.size
-        large = region.classes >= 2 * width and 4 * region.loss.calls[0].args[0].value.nbytes >= largest
+        large = region.classes >= 2 * width and 4 * region.loss.variants[0].args[0].value.nbytes >= largest
         if rows >= _LEAST_ROWS and large and _rewritten(graph, region):
             found.append(region.loss.name)
     return found
@@ -64,36 +64,36 @@ def _rewritten(graph: Graph, region: Region) -> list[Node] | None:
     """None if the region's ops wait for each other through ops outside it."""
     loss = region.loss
     forward, backward = ([p for n, p in region.parts.items() if n.kind == kind] for kind in ("forward", "backward"))
-    _, target, weight, reduction, ignore_index = loss.calls[0].args
-    (result, total), each = loss.calls[0].outputs, region.parts[loss].result.ref
+    _, target, weight, reduction, ignore_index = loss.variants[0].args
+    (result, total), each = loss.variants[0].outputs, region.parts[loss].result.ref
 
-    def node(suffix: str, calls: list[Call], kind: Any = "forward") -> Node:
-        return Node(f"{loss.name}.{suffix}", kind, calls, loss.module, once=kind == "backward")
+    def node(suffix: str, variants: list[GraphVariant], kind: Any = "forward") -> Node:
+        return Node(f"{loss.name}.{suffix}", kind, variants, loss.module, once=kind == "backward")
 
     counting = target, weight, ignore_index, total.whole.layout.dtype
-    new = [node("weight", [Call("default", row_slices.total_weight, counting, returns=(total,))])]
+    new = [node("weight", [GraphVariant("default", row_slices.total_weight, counting, returns=(total,))])]
     if (grad := _only_gradient(graph, region, backward)) is None:
-        new.append(node("slices", _calls(region, forward)))
-        new += [node("backward", _calls(region, _with_needs(forward, backward)), "backward")] if backward else []
+        new.append(node("slices", _variants(region, forward)))
+        new += [node("backward", _variants(region, _with_needs(forward, backward)), "backward")] if backward else []
     else:
         one = Value(Layout.contiguous((), grad.layout.dtype, grad.layout.device), f"{loss.name}.one")
-        new.append(node("one", [Call("default", aten.fill_.Scalar, (one.whole, 1), updates=((None, one),))]))
+        new.append(node("one", [GraphVariant("default", aten.fill_.Scalar, (one.whole, 1), updates=((None, one),))]))
         results = [part.result.ref.value for part in backward if part.result.role != "wide"]
         early = {value: Value(value.layout, f"{value.name}.unscaled") for value in results}
         swaps = {grad: one.whole} | {value.whole: other.whole for value, other in early.items()}
-        new.append(node("slices", _calls(region, forward + [_swapped(part, swaps) for part in backward])))
+        new.append(node("slices", _variants(region, forward + [_swapped(part, swaps) for part in backward])))
         for value, other in early.items():
-            scaling = Call("default", aten.mul.Tensor, (other.whole, grad), returns=(value,))
+            scaling = GraphVariant("default", aten.mul.Tensor, (other.whole, grad), returns=(value,))
             new.append(node(f"scale.{value.name}", [scaling], "backward"))
     if reduction:
         divisor = total.whole if reduction == _MEAN else None
-        new.append(node("reduce", [Call("default", row_slices.reduce, (each, divisor), returns=(result,))]))
+        new.append(node("reduce", [GraphVariant("default", row_slices.reduce, (each, divisor), returns=(result,))]))
     return _in_order([node for node in graph.nodes if node not in region.parts], new, graph.boundary)
 
 
 def _only_gradient(graph: Graph, region: Region, backward: list[Part]) -> Ref | None:
     """The one number that the region's backward reads from the rest of backward, if that is all."""
-    late = {value for node in graph.nodes[graph.nodes.index(graph.boundary) :] for value in node.calls[0].outputs}
+    late = {value for node in graph.nodes[graph.nodes.index(graph.boundary) :] for value in node.variants[0].outputs}
     read = {o.ref for part in backward for o in part.operands if o.ref.value in late and not o.role.startswith("wide")}
     first = backward[0].args[0].ref if backward and backward[0].function is aten.nll_loss_backward.default else None
     narrow = any(part.result.ref.layout.dtype == torch.float16 for part in region.parts.values())
@@ -116,7 +116,7 @@ def _with_needs(forward: list[Part], backward: list[Part]) -> list[Part]:
     return parts
 
 
-def _calls(region: Region, parts: list[Part]) -> list[Call]:
+def _variants(region: Region, parts: list[Part]) -> list[GraphVariant]:
     given: dict[Ref, int] = {}
     wide: dict[Value, int] = {}
 
@@ -127,13 +127,17 @@ def _calls(region: Region, parts: list[Part]) -> list[Call]:
             return Slot(wide.setdefault(item.ref.value, len(wide)), item.role)
         return Slot(given.setdefault(item.ref, len(given)), item.role, item.fill)
 
-    steps = [Step(part.function, tuple(map(slot, part.args)), part.kwargs, slot(part.result)) for part in parts]
+    instructions = [
+        Instruction(part.function, tuple(map(slot, part.args)), part.kwargs, slot(part.result)) for part in parts
+    ]
     last_read = {wide.get(o.ref.value): at for at, part in enumerate(parts) for o in part.operands}
-    steps = [replace(s, frees=tuple(n for n in wide.values() if last_read.get(n) == at)) for at, s in enumerate(steps)]
-    recipe = Recipe(tuple(steps), _hidden(region).layout.size[0], region.picked)
+    instructions = [
+        replace(s, frees=tuple(n for n in wide.values() if last_read.get(n) == at)) for at, s in enumerate(instructions)
+    ]
+    recipe = Recipe(tuple(instructions), _hidden(region).layout.size[0], region.picked)
     updates = tuple((None, part.result.ref.value) for part in parts if part.result.role != "wide")
     return [
-        Call(
+        GraphVariant(
             f"slices-{count}", row_slices.run, (recipe, count, *given), updates=updates, family="loss-head", exact=False
         )
         for count in _COUNTS
@@ -147,10 +151,10 @@ def _in_order(old: list[Node], new: list[Node], boundary: Node) -> list[Node] | 
     waiting = [node for node in new if node.kind == "forward"]
     for node in old:
         waiting.append(node)
-        while ready := next((n for n in waiting if made.issuperset(n.calls[0].inputs)), None):
+        while ready := next((n for n in waiting if made.issuperset(n.variants[0].inputs)), None):
             waiting.remove(ready)
             ordered.append(ready)
-            made.update(ready.calls[0].outputs)
+            made.update(ready.variants[0].outputs)
             if ready is boundary:
                 waiting += [other for other in new if other.kind == "backward"]
     late = ordered[ordered.index(boundary) :] if boundary in ordered else []

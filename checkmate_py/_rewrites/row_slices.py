@@ -28,7 +28,7 @@ SKIPPED = Slot(-1, "rows")
 
 
 @dataclass(frozen=True)
-class Step:
+class Instruction:
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -40,15 +40,20 @@ class Step:
 class Recipe:
     """`picked` is the size, strides and offset of the rows that the loss reads, if those are not all."""
 
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     rows: int
     picked: tuple[tuple[int, ...], tuple[int, ...], int] | None
 
 
 def run(recipe: Recipe, count: int, *tensors: Tensor) -> None:
-    """Fills those of `tensors` that are the steps' results."""
+    """Fills those of `tensors` that are the instructions' results."""
     given = list(tensors)
-    slots = [item for step in recipe.steps for item in (*step.args, step.result) if isinstance(item, Slot)]
+    slots = [
+        item
+        for instruction in recipe.instructions
+        for item in (*instruction.args, instruction.result)
+        if isinstance(item, Slot)
+    ]
     index = recipe.picked and torch.arange(recipe.rows, device=tensors[0].device).as_strided(*recipe.picked).flatten()
     if index is not None:
         given.append(index.new_ones((recipe.rows, 1), dtype=torch.bool).index_fill_(0, index, False))
@@ -61,13 +66,13 @@ def run(recipe: Recipe, count: int, *tensors: Tensor) -> None:
             given[slot.number] = part.new_full((recipe.rows, *part.shape[1:]), slot.fill).index_copy_(0, index, part)
     length = -(-recipe.rows // count)
     for start in range(0, recipe.rows, length):
-        _run_slice(recipe.steps, given, slice(start, start + length))
-    for slot in (step.result for step in recipe.steps):
+        _run_slice(recipe.instructions, given, slice(start, start + length))
+    for slot in (instruction.result for instruction in recipe.instructions):
         if slot.role != "wide" and (found := given[slot.number]) is not tensors[slot.number]:
             tensors[slot.number].copy_(found[index] if slot.role == "rows" else found)
 
 
-def _run_slice(steps: tuple[Step, ...], given: list[Tensor], rows: slice) -> None:
+def _run_slice(instructions: tuple[Instruction, ...], given: list[Tensor], rows: slice) -> None:
     wide: dict[int, Tensor] = {}
 
     def fetch(slot: Any) -> Any:
@@ -78,17 +83,19 @@ def _run_slice(steps: tuple[Step, ...], given: list[Tensor], rows: slice) -> Non
         tensor = given[slot.number]
         return tensor[rows] if slot.role == "rows" else tensor[:, rows] if slot.role == "columns" else tensor
 
-    for step in steps:
-        args = list(map(fetch, step.args))
-        if step.result.role == "wide":
-            wide[step.result.number] = step.function(*args, **step.kwargs)
-        elif step.result.role == "rows":
-            fetch(step.result).copy_(step.function(*args, **step.kwargs))
-        elif step.function is aten.mm.default and args[0].dtype == fetch(step.result).dtype:
-            fetch(step.result).addmm_(*args)
+    for instruction in instructions:
+        args = list(map(fetch, instruction.args))
+        if instruction.result.role == "wide":
+            wide[instruction.result.number] = instruction.function(*args, **instruction.kwargs)
+        elif instruction.result.role == "rows":
+            fetch(instruction.result).copy_(instruction.function(*args, **instruction.kwargs))
+        elif instruction.function is aten.mm.default and args[0].dtype == fetch(instruction.result).dtype:
+            fetch(instruction.result).addmm_(*args)
         else:
-            fetch(step.result).add_(step.function(*args, **step.kwargs).view(fetch(step.result).shape))
-        for number in step.frees:
+            fetch(instruction.result).add_(
+                instruction.function(*args, **instruction.kwargs).view(fetch(instruction.result).shape)
+            )
+        for number in instruction.frees:
             del wide[number]
 
 

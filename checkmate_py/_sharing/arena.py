@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._problem import Problem, Step
-from .._simulator import simulate
+from .._core.problem import Problem, Step
+from .._core.simulator import simulate
 from .assign import aligned, first_fit, live_bytes
 from .ranges import live_ranges
 

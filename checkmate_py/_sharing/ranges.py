@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import networkx as nx
 
-from .._errors import CheckmateError, brief
-from .._problem import Problem, Step
-from .._simulator import buffers_of
+from .._core.errors import CheckmateError, brief
+from .._core.problem import Problem, Step
+from .._core.simulator import buffers_of
 
 
 class LiveRange(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 
 import networkx as nx
 
-from .._budget import format_bytes
-from .._errors import CheckmateError, brief
-from .._problem import Problem, Step
-from .._schedule import Schedule
+from .._core.budget import format_bytes
+from .._core.errors import CheckmateError, brief
+from .._core.problem import Problem, Step
+from .._core.schedule import Schedule
 from . import assign
 from .ranges import LiveRange, interference, live_ranges, longest_path_first
 

@@ -10,8 +10,8 @@ from .bounds import least_peak, least_time
 from .cut_bound import choose_cuts, cut_bound
 from .floor import least_memory
 from .hasten import hasten_results
-from .index import Plan
 from .local_search import Search
+from .numbered import Plan
 from .plans import fastest, keep_all, leanest, swap_variants
 from .polish import polish
 from .seeds import best_seed
@@ -33,50 +33,50 @@ _HOPELESS = 1.1
 
 @solver("auto", least_memory)
 def auto(task: Task) -> Outcome:
-    if task.budget_bytes < least_peak(task.index):
+    if task.budget_bytes < least_peak(task.numbered):
         return Outcome(None)
-    run = _Run(task)
-    run.offer(task.start, keep_all(task.index, fastest))
-    if not run.is_closed:
-        run.seed()
-    if run.plan is None:
-        run.offer(task.floor())
-    if run.plan is not None and not run.is_closed:
-        run.improve()
-    if run.plan and task.fits(run.plan):
-        run.plan = hasten_results(task.index, run.plan, task.budget_bytes)
-    return Outcome(run.plan, lower_bound=run.bound)
+    incumbent = _Incumbent(task)
+    incumbent.offer(task.start, keep_all(task.numbered, fastest))
+    if not incumbent.is_closed:
+        incumbent.seed()
+    if incumbent.plan is None:
+        incumbent.offer(task.floor())
+    if incumbent.plan is not None and not incumbent.is_closed:
+        incumbent.improve()
+    if incumbent.plan and task.fits(incumbent.plan):
+        incumbent.plan = hasten_results(task.numbered, incumbent.plan, task.budget_bytes)
+    return Outcome(incumbent.plan, lower_bound=incumbent.bound)
 
 
-class _Run:
+class _Incumbent:
     """Always holds the best plan so far, and the best bound."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.index = task, task.index
+        self.task, self.numbered = task, task.numbered
         self.plan: Plan | None = None
-        self.bound = least_time(task.index, task.budget_bytes)
+        self.bound = least_time(task.numbered, task.budget_bytes)
 
     def offer(self, *plans: Plan | None) -> None:
         self.plan = self.task.best([self.plan, *plans])
 
     @property
     def is_closed(self) -> bool:
-        return self.task.fits(self.plan) and self.index.time(self.plan or []) <= self.bound * (1 + CLOSED_GAP)
+        return self.task.fits(self.plan) and self.numbered.time(self.plan or []) <= self.bound * (1 + CLOSED_GAP)
 
     def seed(self) -> None:
         """Each baseline's plan as it is, so that none is better, and with other variants."""
-        self.offer(best_seed(self.index, self.task.budget_bytes))
+        self.offer(best_seed(self.numbered, self.task.budget_bytes))
         task = replace(self.task, clock=self.task.clock.share(_SEED_SHARE))
         makers = [plan_by_blocks, *(lambda t, run=s.run: run(t).plan for s in SOLVERS.values() if s.direct)]
         for make in makers:
             with contextlib.suppress(OutOfTime):
                 task.clock.check()
                 if plan := make(task):
-                    self.offer(plan, *(swap_variants(self.index, plan, prefer) for prefer in (fastest, leanest)))
+                    self.offer(plan, *(swap_variants(self.numbered, plan, prefer) for prefer in (fastest, leanest)))
 
     def improve(self) -> None:
         """Each round is longer than the last. They end with the time or work, at the bound, or when they stall."""
-        task, ops = self.task, len(self.index.of_op)
+        task, ops = self.task, len(self.numbered.of_op)
         moves, round_s, idle = max(_FIRST_MOVES_PER_OP * ops, _LEAST_MOVES), 0.0, 0
         moves_left = (task.settings.work or 0) * ops
         for number in range(100):
@@ -104,21 +104,23 @@ class _Run:
             self.offer(solve_if_small(task))
 
     def _rank(self) -> tuple[int, float]:
-        return self.index.rank(self.plan or [], self.task.budget_bytes)
+        return self.numbered.rank(self.plan or [], self.task.budget_bytes)
 
     def _raise_bound(self) -> None:
-        index, clock = self.index, self.task.clock.share(_BOUND_SHARE)
+        numbered, clock = self.numbered, self.task.clock.share(_BOUND_SHARE)
 
         def bound(count: int) -> float:
-            return cut_bound(index, self.task.budget_bytes, choose_cuts(index, self.plan or [], count, clock), clock)
+            return cut_bound(
+                numbered, self.task.budget_bytes, choose_cuts(numbered, self.plan or [], count, clock), clock
+            )
 
-        counts = {1, max(min(_MOST_CUTS, _MOST_CUT_OPS // len(index.of_op) - 1), 1)}
+        counts = {1, max(min(_MOST_CUTS, _MOST_CUT_OPS // len(numbered.of_op) - 1), 1)}
         self.bound = max(self.bound, *(run.result() for run in [in_background(partial(bound, n)) for n in counts]))
 
     def _chain(self, moves: int, number: int, chain: int) -> Plan:
         task, began = self.task, time.monotonic()
         seed = (task.settings.seed * 100 + number) * len(_HOT) + chain
-        search = Search(self.index, self.plan or [], task.budget_bytes, seed)
+        search = Search(self.numbered, self.plan or [], task.budget_bytes, seed)
         search.cool(moves, _HOT[chain], _COLD, hurry=task.clock.share(1 - _POLISH_SHARE).progress())
         if not task.fits(search.best):
             return search.best

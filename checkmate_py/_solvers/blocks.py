@@ -10,10 +10,10 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._problem import Op, Problem, Variant
+from .._core.problem import Op, Problem, Variant
 from .chain import Group, linearize
-from .index import NOTHING, Index, Plan
 from .local_search import Search
+from .numbered import NOTHING, NumberedProblem, Plan
 from .plans import fastest, swap_variants
 from .task import Task
 
@@ -25,7 +25,7 @@ _BISECTIONS = 10
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _BlockPlan:
     """Its steps are numbers in the block's own list of variants."""
 
     stored_bytes: int
@@ -37,68 +37,70 @@ class _Answer:
 class _Block:
     """A group as a problem of its own. A `wait` step with a huge workspace stands for the rest of the model."""
 
-    def __init__(self, index: Index, group: Group, extra_ops: list[int], read_outside: set[int]) -> None:
-        self.index, self.group = index, group
+    def __init__(self, numbered: NumberedProblem, group: Group, extra_ops: list[int], read_outside: set[int]) -> None:
+        self.numbered, self.group = numbered, group
         steps = group.forward + group.backward
-        self.ops = list(dict.fromkeys([*(index.choices[c].op for c in steps), *extra_ops]))
-        made = {v for op in self.ops for c in index.of_op[op] for v in index.choices[c].outputs}
-        self.given = list(dict.fromkeys(v for c in steps for v in index.choices[c].inputs if v not in made))
+        self.ops = list(dict.fromkeys([*(numbered.variants[k].op for k in steps), *extra_ops]))
+        made = {v for op in self.ops for k in numbered.of_op[op] for v in numbered.variants[k].outputs}
+        self.given = list(dict.fromkeys(v for k in steps for v in numbered.variants[k].inputs if v not in made))
         known = made.union(self.given)
-        self.choices = [c for op in self.ops for c in index.of_op[op] if known.issuperset(index.choices[c].inputs)]
-        touched = (v for c in self.choices for v in index.choices[c].inputs + index.choices[c].outputs)
+        self.variants = [
+            k for op in self.ops for k in numbered.of_op[op] if known.issuperset(numbered.variants[k].inputs)
+        ]
+        touched = (v for k in self.variants for v in numbered.variants[k].inputs + numbered.variants[k].outputs)
         self.number = {value: at for at, value in enumerate(dict.fromkeys(touched))}
         self.shared = read_outside.intersection(known)
-        early = {v for c in group.forward for v in index.choices[c].inputs + index.choices[c].outputs}
+        early = {v for k in group.forward for v in numbered.variants[k].inputs + numbered.variants[k].outputs}
         self.early = early | {
-            v for c in self.choices for v in index.choices[c].outputs if index.choices[c].op in extra_ops
+            v for k in self.variants for v in numbered.variants[k].outputs if numbered.variants[k].op in extra_ops
         }
 
     def signature(self) -> Any:
         """Equal for blocks that can share answers. Times are left out: measured ones never quite agree."""
-        index, number, place = self.index, self.number, {op: at for at, op in enumerate(self.ops)}
+        numbered, number, place = self.numbered, self.number, {op: at for at, op in enumerate(self.ops)}
         variants = tuple(
-            (place[c.op], index.once[c.op], len(c.inputs), *map(number.get, (*c.inputs, *c.outputs, c.overwrites)))
-            for c in map(index.choices.__getitem__, self.choices)
+            (place[k.op], numbered.once[k.op], len(k.inputs), *map(number.get, (*k.inputs, *k.outputs, k.overwrites)))
+            for k in map(numbered.variants.__getitem__, self.variants)
         )
-        values = tuple((index.sizes[value], value in self.shared) for value in number)
+        values = tuple((numbered.sizes[value], value in self.shared) for value in number)
         return variants, values, tuple(tuple(self.local(part)) for part in (self.group.forward, self.group.backward))
 
     def local(self, plan: Plan) -> Plan:
-        position = {c: at for at, c in enumerate(self.choices)}
-        return [position[c] for c in plan]
+        position = {k: at for at, k in enumerate(self.variants)}
+        return [position[k] for k in plan]
 
     def _problem(self, wait_bytes: int) -> Problem:
-        index, given = self.index, set(self.given)
+        numbered, given = self.numbered, set(self.given)
 
         def names(values: Any) -> tuple[str, ...]:
             return tuple(map(str, values))
 
         variants: dict[int, list[Variant]] = defaultdict(list)
-        for c in self.choices:
-            v = index.choices[c]
+        for k in self.variants:
+            v = numbered.variants[k]
             old = None if v.overwrites == NOTHING else str(v.overwrites)
-            variants[v.op].append(Variant(str(c), names(v.inputs), names(v.outputs), v.time, 0, old))
-        ops = [replace(index.problem.ops[op], variants=tuple(listed)) for op, listed in variants.items()]
+            variants[v.op].append(Variant(str(k), names(v.inputs), names(v.outputs), v.time, 0, old))
+        ops = [replace(numbered.problem.ops[op], variants=tuple(listed)) for op, listed in variants.items()]
         start = Variant("", (), names(given & self.early), 0)
         wait = Variant("", names(self.shared & self.early), names(given - self.early), 0, wait_bytes)
         ops += [Op("", (start,), once=True), Op("", (wait,), once=True)]
         # What others read is held whatever this block does, and what backward makes is not stored.
         counted = {v for v in self.number if v not in self.shared and v not in given}
-        sizes = {str(value): index.sizes[value] if value in counted else 0 for value in self.number}
+        sizes = {str(value): numbered.sizes[value] if value in counted else 0 for value in self.number}
         return Problem("", sizes, names(self.shared), tuple(ops))
 
-    def answers(self, task: Task) -> list[_Answer]:
-        wait_bytes = 4 * self.index.bytes_of(set(self.number)) + 1
-        local = Index(self._problem(wait_bytes))
-        start, wait = len(self.choices), len(self.choices) + 1
+    def answers(self, task: Task) -> list[_BlockPlan]:
+        wait_bytes = 4 * self.numbered.bytes_of(set(self.number)) + 1
+        local = NumberedProblem(self._problem(wait_bytes))
+        start, wait = len(self.variants), len(self.variants) + 1
         plan = swap_variants(
             local, [start, *self.local(self.group.forward), wait, *self.local(self.group.backward)], fastest
         )
 
-        def answer(plan: Plan) -> _Answer:
-            steps = [c for c in plan if c != start]
+        def answer(plan: Plan) -> _BlockPlan:
+            steps = [k for k in plan if k != start]
             turn = steps.index(wait)
-            return _Answer(local.peak(plan) - wait_bytes, local.time(plan), steps[:turn], steps[turn + 1 :])
+            return _BlockPlan(local.peak(plan) - wait_bytes, local.time(plan), steps[:turn], steps[turn + 1 :])
 
         found = [answer(plan)]
         if found[0].stored_bytes <= _NEGLIGIBLE * task.budget_bytes or len(self.ops) > _LARGEST_BLOCK:
@@ -115,41 +117,43 @@ class _Block:
         return found
 
 
-def work_blocks(index: Index) -> list[_Block]:
-    chain = linearize(index)
+def work_blocks(numbered: NumberedProblem) -> list[_Block]:
+    chain = linearize(numbered)
     if chain is None:
         return []
     home: dict[int, int] = {}
     readers: dict[int, set[int]] = {}
     for at, group in enumerate(chain.groups):
-        for c in group.forward + group.backward:
-            home.update(dict.fromkeys(index.choices[c].outputs, at))
-            for value in index.choices[c].inputs:
+        for k in group.forward + group.backward:
+            home.update(dict.fromkeys(numbered.variants[k].outputs, at))
+            for value in numbered.variants[k].inputs:
                 readers.setdefault(value, set()).add(at)
     extra_ops: list[list[int]] = [[] for _ in chain.groups]
-    planned = {index.choices[c].op for group in chain.groups for c in group.forward + group.backward}
-    for op, group_of_op in enumerate(index.of_op):
-        choice = index.choices[group_of_op[0]]
-        if op not in planned and choice.inputs and choice.inputs[0] in home:
-            extra_ops[home[choice.inputs[0]]].append(op)
-            home.update((value, home[choice.inputs[0]]) for value in choice.outputs if value not in home)
+    planned = {numbered.variants[k].op for group in chain.groups for k in group.forward + group.backward}
+    for op, group_of_op in enumerate(numbered.of_op):
+        variant = numbered.variants[group_of_op[0]]
+        if op not in planned and variant.inputs and variant.inputs[0] in home:
+            extra_ops[home[variant.inputs[0]]].append(op)
+            home.update((value, home[variant.inputs[0]]) for value in variant.outputs if value not in home)
     blocks = []
     for at, group in enumerate(chain.groups):
         touched = {
-            v for c in group.forward + group.backward for v in index.choices[c].inputs + index.choices[c].outputs
+            v
+            for k in group.forward + group.backward
+            for v in numbered.variants[k].inputs + numbered.variants[k].outputs
         }
-        forward_inputs = {v for c in group.forward for v in index.choices[c].inputs if home[v] != at}
-        outside = {v for v in touched if v in index.results or any(other != at for other in readers.get(v, ()))}
-        blocks.append(_Block(index, group, extra_ops[at], outside | forward_inputs))
+        forward_inputs = {v for k in group.forward for v in numbered.variants[k].inputs if home[v] != at}
+        outside = {v for v in touched if v in numbered.results or any(other != at for other in readers.get(v, ()))}
+        blocks.append(_Block(numbered, group, extra_ops[at], outside | forward_inputs))
     return blocks
 
 
 def plan_by_blocks(task: Task) -> Plan | None:
     """None if the graph does not fall into blocks that repeat."""
-    index, blocks = task.index, work_blocks(task.index)
+    numbered, blocks = task.numbered, work_blocks(task.numbered)
     signatures = [block.signature() for block in blocks]
     distinct = dict(zip(signatures, blocks, strict=True))
-    if 2 * sum(len(block.ops) for block in distinct.values()) > len(index.of_op) or not blocks:
+    if 2 * sum(len(block.ops) for block in distinct.values()) > len(numbered.of_op) or not blocks:
         return None
     solved = {signature: block.answers(task) for signature, block in distinct.items()}
     answers = [solved[signature] for signature in signatures]
@@ -162,19 +166,19 @@ def plan_by_blocks(task: Task) -> Plan | None:
         for _, at, number in moves[:count]:
             picks[at] = answers[at][number]
         pairs = list(zip(blocks, picks, strict=True))
-        plan = [block.choices[c] for block, pick in pairs for c in pick.forward]
-        return plan + [block.choices[c] for block, pick in reversed(pairs) for c in pick.backward]
+        plan = [block.variants[k] for block, pick in pairs for k in pick.forward]
+        return plan + [block.variants[k] for block, pick in reversed(pairs) for k in pick.backward]
 
     plans: list[Plan | None] = []
     low, high = 0, len(moves)
     while low <= high and len(plans) < _BISECTIONS:
         middle = (low + high) // 2
-        plans.append(plan if index.is_valid(plan := assemble(middle)) else None)
+        plans.append(plan if numbered.is_valid(plan := assemble(middle)) else None)
         low, high = (low, middle - 1) if task.fits(plans[-1]) else (middle + 1, high)
     return task.best(plans)
 
 
-def _hull(answers: list[_Answer]) -> list[tuple[float, int]]:
+def _hull(answers: list[_BlockPlan]) -> list[tuple[float, int]]:
     """The answers on the lower convex hull after the first, each with the time that it pays for a byte."""
     hull, now = [], answers[0]
     while smaller := [

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from .._errors import CheckmateError, brief
-from .index import NOTHING, Index, Plan
+from .._core.errors import CheckmateError, brief
+from .numbered import NOTHING, NumberedProblem, Plan
 from .plans import plain_plan, realize, swap_variants, turn_of
 
 # A value is common, and does not prevent a cut, if it is tiny beside the largest, or is read again and again over
@@ -31,79 +31,83 @@ class Group:
 class Chain:
     """`kept` are the forward values that no schedule of groups drops: common ones, and those read out of turn."""
 
-    index: Index
+    numbered: NumberedProblem
     groups: list[Group]
     kept: set[int]
 
     def made_by(self, group: Group) -> set[int]:
-        return {value for c in group.forward for value in self.index.choices[c].outputs}
+        return {value for k in group.forward for value in self.numbered.variants[k].outputs}
 
     def saved(self, group: Group) -> set[int]:
         """What the group's backward needs of its forward, and its output."""
-        read = {value for c in group.backward for value in self.index.choices[c].inputs}
+        read = {value for k in group.backward for value in self.numbered.variants[k].inputs}
         return (self.made_by(group) & (read | {group.output})) - self.kept
 
     def plan(self, actions: Iterable[Action]) -> Plan | None:
         parts = (self.groups[at].forward if kind == "F" else self.groups[at].backward for kind, at in actions)
-        return realize(self.index, (c for part in parts for c in part))
+        return realize(self.numbered, (k for part in parts for k in part))
 
 
-def linearize(index: Index, common_nodes: Collection[str] = (), most_groups: int | None = None) -> Chain | None:
+def linearize(
+    numbered: NumberedProblem, common_nodes: Collection[str] = (), most_groups: int | None = None
+) -> Chain | None:
     """Cut forward at its articulation points, and give each backward op to the group whose values it reads."""
-    named = _named(index, common_nodes)
-    plain = plain_plan(index)
+    named = _named(numbered, common_nodes)
+    plain = plain_plan(numbered)
     if plain is None:
         return None
-    turn = turn_of(index, plain)
+    turn = turn_of(numbered, plain)
     forward = plain[:turn]
     readers: dict[int, list[int]] = defaultdict(list)
-    for at, c in enumerate(forward):
-        for value in index.choices[c].inputs:
+    for at, k in enumerate(forward):
+        for value in numbered.variants[k].inputs:
             readers[value].append(at)
-    made = {value: at for at, c in reversed(list(enumerate(forward))) for value in index.choices[c].outputs}
-    tiny = _TINY_SHARE * max((index.sizes[value] for value in made), default=0)
+    made = {value: at for at, k in reversed(list(enumerate(forward))) for value in numbered.variants[k].outputs}
+    tiny = _TINY_SHARE * max((numbered.sizes[value] for value in made), default=0)
     common = named | {
         value
         for value, at in readers.items()
-        if index.sizes[value] <= tiny or (len(at) >= _COMMON_READERS and at[-1] - at[0] > _COMMON_SPAN * turn)
+        if numbered.sizes[value] <= tiny or (len(at) >= _COMMON_READERS and at[-1] - at[0] > _COMMON_SPAN * turn)
     }
-    overwritten = {index.choices[c].overwrites for c in swap_variants(index, plain)[:turn]}
-    groups = _cut(index, forward, {v: at[-1] for v, at in readers.items() if v not in common}, overwritten)
+    overwritten = {numbered.variants[k].overwrites for k in swap_variants(numbered, plain)[:turn]}
+    groups = _cut(numbered, forward, {v: at[-1] for v, at in readers.items() if v not in common}, overwritten)
     if most_groups is not None and len(groups) > most_groups:
         groups = _merge(groups, -(-len(groups) // most_groups))
-    home = {value: at for at, group in enumerate(groups) for c in group.forward for value in index.choices[c].outputs}
-    kept = {v for v, at in made.items() if index.once[index.choices[forward[at]].op] or v in index.results}
+    home = {
+        value: at for at, group in enumerate(groups) for k in group.forward for value in numbered.variants[k].outputs
+    }
+    kept = {v for v, at in made.items() if numbered.once[numbered.variants[forward[at]].op] or v in numbered.results}
     kept |= {
         v
         for v in common & made.keys()
-        if any(home.get(v) != home.get(w) for w in _read_into(index, forward, readers[v]))
+        if any(home.get(v) != home.get(w) for w in _read_into(numbered, forward, readers[v]))
     }
-    _assign_backward(index, groups, plain[turn:], home, kept)
-    return Chain(index, groups, kept)
+    _assign_backward(numbered, groups, plain[turn:], home, kept)
+    return Chain(numbered, groups, kept)
 
 
-def _read_into(index: Index, forward: Plan, readers: list[int]) -> list[int]:
-    return [value for at in readers for value in index.choices[forward[at]].outputs]
+def _read_into(numbered: NumberedProblem, forward: Plan, readers: list[int]) -> list[int]:
+    return [value for at in readers for value in numbered.variants[forward[at]].outputs]
 
 
-def _named(index: Index, names: Collection[str]) -> set[int]:
-    known = {name: [value] for value, name in enumerate(index.problem.values)}
-    for op, group in zip(index.problem.ops, index.of_op, strict=True):
-        known.setdefault(op.name, list(index.choices[group[0]].outputs))
+def _named(numbered: NumberedProblem, names: Collection[str]) -> set[int]:
+    known = {name: [value] for value, name in enumerate(numbered.problem.values)}
+    for op, group in zip(numbered.problem.ops, numbered.of_op, strict=True):
+        known.setdefault(op.name, list(numbered.variants[group[0]].outputs))
     for name in names:
         if name not in known:
             raise CheckmateError(f"The common node {brief(name)} is neither a value nor an op of the problem.")
     return {value for name in names for value in known[name]}
 
 
-def _cut(index: Index, forward: Plan, last_read: dict[int, int], overwritten: set[int]) -> list[Group]:
+def _cut(numbered: NumberedProblem, forward: Plan, last_read: dict[int, int], overwritten: set[int]) -> list[Group]:
     """A group ends where the one value that crosses is fresh, and no in-place op is about to write over it."""
     groups, start, crossing = [], 0, set[int]()
-    for at, c in enumerate(forward):
-        choice = index.choices[c]
-        crossing -= {value for value in choice.inputs if last_read.get(value) == at}
-        crossing |= {value for value in choice.outputs if last_read.get(value, -1) > at}
-        if len(crossing) == 1 and crossing <= set(choice.outputs) and crossing.isdisjoint(overwritten):
+    for at, k in enumerate(forward):
+        variant = numbered.variants[k]
+        crossing -= {value for value in variant.inputs if last_read.get(value) == at}
+        crossing |= {value for value in variant.outputs if last_read.get(value, -1) > at}
+        if len(crossing) == 1 and crossing <= set(variant.outputs) and crossing.isdisjoint(overwritten):
             groups.append(Group(forward[start : at + 1], min(crossing)))
             start = at + 1
     return [*groups, Group(forward[start:], NOTHING)]
@@ -111,14 +115,16 @@ def _cut(index: Index, forward: Plan, last_read: dict[int, int], overwritten: se
 
 def _merge(groups: list[Group], count: int) -> list[Group]:
     runs = (groups[at : at + count] for at in range(0, len(groups), count))
-    return [Group([c for group in run for c in group.forward], run[-1].output) for run in runs]
+    return [Group([k for group in run for k in group.forward], run[-1].output) for run in runs]
 
 
-def _assign_backward(index: Index, groups: list[Group], backward: Plan, home: dict[int, int], kept: set[int]) -> None:
+def _assign_backward(
+    numbered: NumberedProblem, groups: list[Group], backward: Plan, home: dict[int, int], kept: set[int]
+) -> None:
     """Each op goes to the earliest group that it can, with the groups in reverse order."""
     current = 0
     for at in reversed(range(len(backward))):
-        read = [value for value in index.choices[backward[at]].inputs if value in home and value not in kept]
+        read = [value for value in numbered.variants[backward[at]].inputs if value in home and value not in kept]
         current = len(groups) - 1 if at == 0 else max([current, *(home[value] for value in read)])
         groups[current].backward.append(backward[at])
         before = groups[current - 1].output if current else NOTHING

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from .._problem import Op, Problem, Variant
+from .._core.problem import Op, Problem, Variant
 
 SWITCHES = (
     "in-place",

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from .bounds import least_peak
-from .index import Plan
 from .local_search import Search
+from .numbered import Plan
 from .seeds import best_seed
 from .staged import solve_if_small
 from .task import SOLVERS, Task, in_background
@@ -21,10 +21,10 @@ _LEAST_MOVES, _MOST_MOVES = 60_000, 1_500_000
 
 def least_memory(task: Task) -> Plan | None:
     """No other solver's floor is lower. None if no valid plan was found at all."""
-    index = task.index
-    seed = best_seed(index, 0)
+    numbered = task.numbered
+    seed = best_seed(numbered, 0)
     if seed is None:
-        ample = sum(index.sizes) + max(choice.workspace for choice in index.choices)
+        ample = sum(numbered.sizes) + max(variant.workspace for variant in numbered.variants)
         seed = solve_if_small(replace(task, budget_bytes=ample))
     if not seed:
         return seed
@@ -34,9 +34,9 @@ def least_memory(task: Task) -> Plan | None:
 
 
 def _descend(task: Task, seed: Plan, chain: int) -> Plan:
-    index, floor = task.index, least_peak(task.index)
-    moves = min(max(_MOVES_PER_OP * len(index.of_op), _LEAST_MOVES), _MOST_MOVES) // _STAGES
-    search = Search(index, seed, index.peak(seed), chain)
+    numbered, floor = task.numbered, least_peak(task.numbered)
+    moves = min(max(_MOVES_PER_OP * len(numbered.of_op), _LEAST_MOVES), _MOST_MOVES) // _STAGES
+    search = Search(numbered, seed, numbered.peak(seed), chain)
     for stage in range(_STAGES):
         task.clock.check()
         if search.best_peak <= floor:

@@ -3,157 +3,158 @@
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-from .index import NOTHING, Choice, Index, Plan
+from .numbered import NOTHING, NumberedProblem, NumberedVariant, Plan
 
-Preference = Callable[[Choice], tuple[float, ...]]
+Preference = Callable[[NumberedVariant], tuple[float, ...]]
 """Orders an op's variants; ties go to the one listed first."""
 
 
-def as_listed(choice: Choice) -> tuple[float, ...]:
+def as_listed(variant: NumberedVariant) -> tuple[float, ...]:
     return ()
 
 
-def fastest(choice: Choice) -> tuple[float, ...]:
-    return choice.time, choice.extra_bytes
+def fastest(variant: NumberedVariant) -> tuple[float, ...]:
+    return variant.time, variant.extra_bytes
 
 
-def leanest(choice: Choice) -> tuple[float, ...]:
-    return choice.extra_bytes, len(choice.inputs), choice.time
+def leanest(variant: NumberedVariant) -> tuple[float, ...]:
+    return variant.extra_bytes, len(variant.inputs), variant.time
 
 
-def most_steps(index: Index) -> int:
+def most_steps(numbered: NumberedProblem) -> int:
     """No solver builds a longer plan: it would be too slow to want."""
-    return max(10 * len(index.of_op), 20_000)
+    return max(10 * len(numbered.of_op), 20_000)
 
 
 class Builder:
     """Appends steps, and first makes again whatever they read that is gone."""
 
-    def __init__(self, index: Index) -> None:
-        self.index = index
+    def __init__(self, numbered: NumberedProblem) -> None:
+        self.numbered = numbered
         self.plan: Plan = []
         self.maker: dict[int, int] = {}
         self.there: set[int] = set()
         self.ran: set[int] = set()
 
     def can_remake(self, value: int) -> bool:
-        return value in self.maker and not self.index.once[self.index.choices[self.maker[value]].op]
+        return value in self.maker and not self.numbered.once[self.numbered.variants[self.maker[value]].op]
 
-    def run(self, c: int) -> bool:
-        pending = [c]
-        for _ in range(8 * len(self.index.choices)):  # overwrites can undo each other for ever
-            choice = self.index.choices[pending[-1]]
-            gone = next((value for value in choice.inputs if value not in self.there), None)
+    def run(self, k: int) -> bool:
+        pending = [k]
+        for _ in range(8 * len(self.numbered.variants)):  # overwrites can undo each other for ever
+            variant = self.numbered.variants[pending[-1]]
+            gone = next((value for value in variant.inputs if value not in self.there), None)
             if gone is not None:
                 if not self.can_remake(gone):
                     return False
                 pending.append(self.maker[gone])
                 continue
             self.plan.append(pending.pop())
-            self.ran.add(choice.op)
-            self.there.discard(choice.overwrites)
-            self.there.update(choice.outputs)
-            for value in choice.outputs:
+            self.ran.add(variant.op)
+            self.there.discard(variant.overwrites)
+            self.there.update(variant.outputs)
+            for value in variant.outputs:
                 self.maker.setdefault(value, self.plan[-1])
             if not pending:
                 return True
         return False
 
     def drop(self, values: Iterable[int]) -> None:
-        self.there -= {value for value in values if self.can_remake(value) and value not in self.index.results}
+        self.there -= {value for value in values if self.can_remake(value) and value not in self.numbered.results}
 
     def finish(self) -> Plan | None:
-        for value in sorted(self.index.results):
+        for value in sorted(self.numbered.results):
             if value not in self.there and not (self.can_remake(value) and self.run(self.maker[value])):
                 return None
-        return self.plan if self.index.results <= self.there else None
+        return self.plan if self.numbered.results <= self.there else None
 
 
-def plain_plan(index: Index) -> Plan | None:
+def plain_plan(numbered: NumberedProblem) -> Plan | None:
     """The given order with nothing dropped, and with variants that overwrite nothing wherever there is one."""
     for generous in (False, True):
-        if (plan := _in_order(index, generous)) is not None:
-            return without_unread(index, plan)
+        if (plan := _in_order(numbered, generous)) is not None:
+            return without_unread(numbered, plan)
     return None
 
 
-def _in_order(index: Index, generous: bool) -> Plan | None:
+def _in_order(numbered: NumberedProblem, generous: bool) -> Plan | None:
     """`generous` runs every optional op and makes all that it can, for problems whose later ops depend on that."""
 
-    def order(c: int) -> tuple[bool, int]:
-        choice = index.choices[c]
-        return choice.overwrites != NOTHING, -len(choice.outputs) if generous else 0
+    def order(k: int) -> tuple[bool, int]:
+        variant = numbered.variants[k]
+        return variant.overwrites != NOTHING, -len(variant.outputs) if generous else 0
 
-    builder = Builder(index)
-    for op, group in enumerate(index.of_op):
-        if index.optional[op] and not generous:
+    builder = Builder(numbered)
+    for op, group in enumerate(numbered.of_op):
+        if numbered.optional[op] and not generous:
             continue
-        ready = [c for c in group if all(value in builder.maker for value in index.choices[c].inputs)]
-        if not (ready and builder.run(min(ready, key=order))) and not index.optional[op]:
+        ready = [k for k in group if all(value in builder.maker for value in numbered.variants[k].inputs)]
+        if not (ready and builder.run(min(ready, key=order))) and not numbered.optional[op]:
             return None
     return builder.finish()
 
 
-def keep_all(index: Index, prefer: Preference = as_listed) -> Plan | None:
+def keep_all(numbered: NumberedProblem, prefer: Preference = as_listed) -> Plan | None:
     """Eager's plan. None if the given order cannot be run."""
-    plan = plain_plan(index)
-    return None if plan is None else swap_variants(index, plan, prefer)
+    plan = plain_plan(numbered)
+    return None if plan is None else swap_variants(numbered, plan, prefer)
 
 
-def swap_variants(index: Index, plan: Plan, prefer: Preference = as_listed) -> Plan:
+def swap_variants(numbered: NumberedProblem, plan: Plan, prefer: Preference = as_listed) -> Plan:
     """Give each step the preferred variant among those that read no more and make the same."""
-    live, swapped = set(index.results), []
+    live, swapped = set(numbered.results), []
     twins: dict[int, list[int]] = {}
-    for c in reversed(plan):
-        now = index.choices[c]
-        if c not in twins:
+    for k in reversed(plan):
+        now = numbered.variants[k]
+        if k not in twins:
             alike = (
                 other
-                for other in index.of_op[now.op]
-                if index.choices[other].outputs == now.outputs and set(index.choices[other].inputs) <= set(now.inputs)
+                for other in numbered.of_op[now.op]
+                if numbered.variants[other].outputs == now.outputs
+                and set(numbered.variants[other].inputs) <= set(now.inputs)
             )
-            twins[c] = sorted(alike, key=lambda other: prefer(index.choices[other]))
-        swapped.append(next(other for other in twins[c] if index.choices[other].overwrites not in live))
+            twins[k] = sorted(alike, key=lambda other: prefer(numbered.variants[other]))
+        swapped.append(next(other for other in twins[k] if numbered.variants[other].overwrites not in live))
         live.difference_update(now.outputs)
-        live.update(index.choices[swapped[-1]].inputs)
+        live.update(numbered.variants[swapped[-1]].inputs)
     return swapped[::-1]
 
 
-def without_unread(index: Index, plan: Plan) -> Plan:
+def without_unread(numbered: NumberedProblem, plan: Plan) -> Plan:
     """Drop the later runs of ops, and the optional ops, whose outputs nothing reads."""
-    first_run = {index.choices[c].op: at for at, c in reversed(list(enumerate(plan)))}
-    live, kept = set(index.results), []
+    first_run = {numbered.variants[k].op: at for at, k in reversed(list(enumerate(plan)))}
+    live, kept = set(numbered.results), []
     for at in reversed(range(len(plan))):
-        choice = index.choices[plan[at]]
-        if (first_run[choice.op] == at and not index.optional[choice.op]) or not live.isdisjoint(choice.outputs):
-            live.difference_update(choice.outputs)
-            live.update(choice.inputs)
+        variant = numbered.variants[plan[at]]
+        if (first_run[variant.op] == at and not numbered.optional[variant.op]) or not live.isdisjoint(variant.outputs):
+            live.difference_update(variant.outputs)
+            live.update(variant.inputs)
             kept.append(plan[at])
     return kept[::-1]
 
 
-def realize(index: Index, wanted: Iterable[int]) -> Plan | None:
+def realize(numbered: NumberedProblem, wanted: Iterable[int]) -> Plan | None:
     """A valid plan from steps that may repeat a `once` op or do needless work, with eager's variants."""
-    builder = Builder(index)
-    for c in wanted:
-        op = index.choices[c].op
-        if not (index.once[op] and op in builder.ran) and not builder.run(c):
+    builder = Builder(numbered)
+    for k in wanted:
+        op = numbered.variants[k].op
+        if not (numbered.once[op] and op in builder.ran) and not builder.run(k):
             return None
     plan = builder.finish()
-    return None if plan is None else swap_variants(index, without_unread(index, plan))
+    return None if plan is None else swap_variants(numbered, without_unread(numbered, plan))
 
 
-def turn_of(index: Index, plain: Plan) -> int:
+def turn_of(numbered: NumberedProblem, plain: Plan) -> int:
     """Where backward begins: at the boundary if the problem marks one, and else where most values wait."""
-    marked = [at for at, c in enumerate(plain) if index.problem.ops[index.choices[c].op].kind == "boundary"]
+    marked = [at for at, k in enumerate(plain) if numbered.problem.ops[numbered.variants[k].op].kind == "boundary"]
     if marked or not plain:
         return marked[-1] if marked else 0
     # They are counted, not weighed: a gradient or two can outweigh the last layers' activations.
-    made = {value: at for at, c in reversed(list(enumerate(plain))) for value in index.choices[c].outputs}
-    last_read = {value: at for at, c in enumerate(plain) for value in index.choices[c].inputs}
+    made = {value: at for at, k in reversed(list(enumerate(plain))) for value in numbered.variants[k].outputs}
+    last_read = {value: at for at, k in enumerate(plain) for value in numbered.variants[k].inputs}
     change = [0] * (len(plain) + 1)
     for value, at in last_read.items():
-        if value not in index.results:
+        if value not in numbered.results:
             change[made[value] + 1] += 1
             change[at + 1] -= 1
     waiting = list(accumulate(change[:-1]))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from .._errors import CheckmateError, brief
-from .._files import check_writable
+from .._core.errors import CheckmateError, brief
+from .._core.files import check_writable
 from .families import SWITCHES
 
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
-from .._budget import Budget, format_bytes, parse_budget
-from .._errors import BudgetTooSmall, CheckmateError, brief
-from .._problem import Problem, Step
-from .._progress import progress_bar
-from .._simulator import Replay, simulate
-from .._solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
+from .._core.budget import Budget, format_bytes, parse_budget
+from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.problem import Problem, Step
+from .._core.progress import progress_bar
+from .._core.simulator import Replay, simulate
+from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
 from .auto import CLOSED_GAP
 from .bounds import least_peak, least_time
 from .cut_bound import choose_cuts, cut_bound
 from .families import switch_off
 from .ilp.backends import check_backend
-from .index import Index, Plan
+from .numbered import NumberedProblem, Plan
 from .plans import keep_all
 from .settings import Settings, read_settings
 from .task import SOLVERS, Clock, Outcome, OutOfTime, Task, in_background
@@ -64,16 +64,16 @@ def solve_with(problem: Problem, budget: Budget, settings: Settings, start: Sequ
 
 def could_fit(problem: Problem, budget_bytes: int) -> bool:
     """False if some op does not fit even on its own."""
-    return least_peak(Index(problem)) <= budget_bytes
+    return least_peak(NumberedProblem(problem)) <= budget_bytes
 
 
 def eager_cost(problem: Problem) -> Replay:
     """The cost of the given order with everything kept, and each op's first variant that can run."""
-    index = Index(problem)
-    plan = keep_all(index)
+    numbered = NumberedProblem(problem)
+    plan = keep_all(numbered)
     if plan is None:
         raise CheckmateError("The ops cannot run in their given order, so there is no eager peak. Give bytes.")
-    return simulate(problem, index.steps(plan))
+    return simulate(problem, numbered.steps(plan))
 
 
 def eager_peak_bytes(problem: Problem) -> int:
@@ -96,16 +96,16 @@ def _watch(work: Callable[[], T], clock: Clock, time_limit_s: float) -> T:
 
 
 class _Solving:
-    """The solver works on `index`, which lacks what is switched off. Bounds and statuses are about `whole`."""
+    """The solver works on `numbered`, which lacks what is switched off. Bounds and statuses are about `whole`."""
 
     def __init__(self, problem: Problem, settings: Settings, clock: Clock) -> None:
         self.settings, self.clock, self.solver = settings, clock, SOLVERS[settings.solver]
-        self.whole = Index(problem)
-        self.index = Index(switch_off(problem, settings.without)) if settings.without else self.whole
+        self.whole = NumberedProblem(problem)
+        self.numbered = NumberedProblem(switch_off(problem, settings.without)) if settings.without else self.whole
         self.floor = cache(self._find_floor)
 
     def _find_floor(self) -> Plan | None:
-        unit = Index(self.index.problem, count_steps=True)
+        unit = NumberedProblem(self.numbered.problem, count_steps=True)
         return self.solver.floor(Task(unit, 0, self.clock.stopped(), replace(self.settings, seed=0, write_model=None)))
 
     def _lean(self) -> Plan:
@@ -126,9 +126,9 @@ class _Solving:
         return budget
 
     def solve(self, budget_bytes: int | None, known: Sequence[Step]) -> Solution:
-        start = self._lean() if budget_bytes is None else self.index.plan(known) or None
-        budget = self._budget_for(self.index.peak(self._lean())) if budget_bytes is None else budget_bytes
-        task = Task(self.index, self._usable(budget), self.clock, self.settings, self.floor, start)
+        start = self._lean() if budget_bytes is None else self.numbered.plan(known) or None
+        budget = self._budget_for(self.numbered.peak(self._lean())) if budget_bytes is None else budget_bytes
+        task = Task(self.numbered, self._usable(budget), self.clock, self.settings, self.floor, start)
         try:
             outcome = self.solver.run(task)
         except OutOfTime:
@@ -141,7 +141,7 @@ class _Solving:
         if not task.fits(plan):
             raise self._too_small(plan, budget, INFEASIBLE if bound == math.inf else NOT_FOUND, outcome.exhausted)
 
-        steps = self.index.steps(plan)
+        steps = self.numbered.steps(plan)
         replay = simulate(self.whole.problem, steps)
         if bound > replay.time * (1 + 1e-9):
             raise AssertionError(f"The lower bound {bound} is above a valid schedule's time, {replay.time}.")
@@ -159,21 +159,21 @@ class _Solving:
         whole = self.whole
         if budget_bytes < least_peak(whole):
             return math.inf
-        if outcome.lower_bound is not None and task.index is whole and task.budget_bytes == budget_bytes:
+        if outcome.lower_bound is not None and task.numbered is whole and task.budget_bytes == budget_bytes:
             return outcome.lower_bound
         simple = least_time(whole, budget_bytes)
-        if task.fits(plan) and task.index.time(plan) <= simple * (1 + CLOSED_GAP):
+        if task.fits(plan) and task.numbered.time(plan) <= simple * (1 + CLOSED_GAP):
             return simple
         allowed_s = min(_BOUND_S, self.settings.time_limit)
         clock = self.clock if self.clock.is_stopped else Clock(time.monotonic() + allowed_s, self.clock.cancelled)
-        cuts = choose_cuts(whole, whole.adopt(task.index, plan), 1, clock)
+        cuts = choose_cuts(whole, whole.adopt(task.numbered, plan), 1, clock)
         return max(simple, cut_bound(whole, budget_bytes, cuts, clock))
 
     def _too_small(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool) -> BudgetTooSmall:
-        problem = self.index.problem
-        replay = simulate(problem, self.index.steps(lean))
-        choice = self.index.choices[lean[replay.peak_step]]
-        op = problem.ops[choice.op]
+        problem = self.numbered.problem
+        replay = simulate(problem, self.numbered.steps(lean))
+        variant = self.numbered.variants[lean[replay.peak_step]]
+        op = problem.ops[variant.op]
         largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
         held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
         if rest := sum(problem.values[value] for value in largest[3:]):
@@ -185,7 +185,7 @@ class _Solving:
         return BudgetTooSmall(
             f"{verdict} within {budget_bytes} bytes ({format_bytes(budget_bytes)}; status: {status}). The smallest "
             f"budget found is {smallest} bytes ({format_bytes(smallest)}). It is set at {op.name}"
-            f"{f' in {op.module}' if op.module else ''}, which needs {format_bytes(choice.workspace)} of workspace "
+            f"{f' in {op.module}' if op.module else ''}, which needs {format_bytes(variant.workspace)} of workspace "
             f"while holding {held}. Raise the budget, or use a smaller batch{other}.",
             smallest,
             status,

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from .index import Index, Plan
+from .numbered import NumberedProblem, Plan
 from .settings import Settings
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Clock:
 class Task:
     """`floor` gives the solver's plan with the lowest peak, found once. `start` is a plan that is known to fit."""
 
-    index: Index
+    numbered: NumberedProblem
     budget_bytes: int
     clock: Clock
     settings: Settings = field(default_factory=Settings)
@@ -70,12 +70,12 @@ class Task:
     start: Plan | None = None
 
     def fits(self, plan: Plan | None) -> bool:
-        return plan is not None and self.index.peak(plan) <= self.budget_bytes
+        return plan is not None and self.numbered.peak(plan) <= self.budget_bytes
 
     def best(self, plans: list[Plan | None]) -> Plan | None:
         """The fastest that fits or, if none does, the one with the lowest peak."""
         found = (plan for plan in plans if plan is not None)
-        return min(found, key=lambda plan: self.index.rank(plan, self.budget_bytes), default=None)
+        return min(found, key=lambda plan: self.numbered.rank(plan, self.budget_bytes), default=None)
 
 
 @dataclass(frozen=True)

@@ -5,65 +5,69 @@ from dataclasses import replace
 
 import torch
 
-from .._graph import Call, Node, Ref, Value, refs_in
+from .._graph import GraphVariant, Node, Ref, Value, refs_in
 from . import norm_kernels as kernels
 from .context import Context
 from .norms import forward_of
-from .registry import variants
+from .registry import provides
 
 aten = torch.ops.aten
 
 
-def _applies(call: Call, *tensors: Ref) -> bool:
-    single = all(ref.layout.dtype == torch.float32 and not ref.layout.neg for ref in refs_in(call.args))
+def _applies(variant: GraphVariant, *tensors: Ref) -> bool:
+    single = all(ref.layout.dtype == torch.float32 and not ref.layout.neg for ref in refs_in(variant.args))
     return single and kernels.applies_to(*(ref.layout for ref in tensors))
 
 
-def _both_ways(call: Call, output: Value | None, context: Context) -> Iterator[Call]:
-    """The call, given `output` as its last argument, and again with that over its first."""
+def _both_ways(variant: GraphVariant, output: Value | None, context: Context) -> Iterator[GraphVariant]:
+    """The variant, given `output` as its last argument, and again with that over its first."""
 
     def filling(args: tuple, first: Ref) -> tuple:
         return first, *args[1:], output and output.whole
 
-    first = call.args[0]
-    again = call.args_again and filling(call.args_again, first)
-    yield replace(call, args=filling(call.args, first), args_again=again, updates=((None, output),) if output else ())
-    if output and context.can_overwrite(first, output, call):
-        again = call.args_again and filling(call.args_again, output.whole)
+    first = variant.args[0]
+    again = variant.args_again and filling(variant.args_again, first)
+    yield replace(
+        variant, args=filling(variant.args, first), args_again=again, updates=((None, output),) if output else ()
+    )
+    if output and context.can_overwrite(first, output, variant):
+        again = variant.args_again and filling(variant.args_again, output.whole)
         yield replace(
-            call, name=f"{call.name}-in-place", args=filling(call.args, output.whole), args_again=again,
+            variant, name=f"{variant.name}-in-place", args=filling(variant.args, output.whole), args_again=again,
             updates=((first.value, output),), overwrites=first.value,
         )  # fmt: skip
 
 
-@variants("compiled", aten.native_batch_norm.default)
-def compiled_batch_norm(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    x, weight, bias, running_mean, running_var, training, momentum, eps = call.args
-    output, mean, inverse_std = call.returns
-    if call.updates or not (training and output and mean and inverse_std and _applies(call, x, output.whole)):
+@provides("compiled", aten.native_batch_norm.default)
+def compiled_batch_norm(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    x, weight, bias, running_mean, running_var, training, momentum, eps = variant.args
+    output, mean, inverse_std = variant.returns
+    if variant.updates or not (training and output and mean and inverse_std and _applies(variant, x, output.whole)):
         return
     args = x, weight, bias, running_mean, running_var, momentum, eps
-    again = call.args_again and (*args[:3], None, None, *args[5:])
+    again = variant.args_again and (*args[:3], None, None, *args[5:])
     full = replace(
-        call, name="compiled", function=kernels.forward, args=args, args_again=again, exact=False, coarse=False
+        variant, name="compiled", function=kernels.forward, args=args, args_again=again, exact=False, coarse=False
     )
     yield from _both_ways(replace(full, returns=(mean, inverse_std)), output, context)
     if not node.once:
         saved = x, weight, bias, mean.whole, inverse_std.whole
-        quick = Call("from-statistics-compiled", kernels.normalize, saved, family="saved-statistics", exact=False)
+        quick = GraphVariant(
+            "from-statistics-compiled", kernels.normalize, saved, family="saved-statistics", exact=False
+        )
         yield from _both_ways(quick, output, context)
 
 
-@variants("compiled", aten.native_batch_norm_backward.default)
-def compiled_batch_norm_backward(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    grad, x, weight, running_mean, running_var, mean, inverse_std, training, eps, _ = call.args
-    output, *sums = call.returns
-    if not _applies(call, grad, x, *([output.whole] if output else [])):
+@provides("compiled", aten.native_batch_norm_backward.default)
+def compiled_batch_norm_backward(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    grad, x, weight, running_mean, running_var, mean, inverse_std, training, eps, _ = variant.args
+    output, *sums = variant.returns
+    if not _applies(variant, grad, x, *([output.whole] if output else [])):
         return
     statistics = (mean, inverse_std, None) if training else (running_mean, running_var, eps)
-    usual = Call("compiled", kernels.backward, (grad, x, weight, *statistics), returns=tuple(sums), exact=False)
+    usual = GraphVariant("compiled", kernels.backward, (grad, x, weight, *statistics), returns=tuple(sums), exact=False)
     yield from _both_ways(usual, output, context)
     forward = forward_of(mean, 1, context) if training else None
     if forward and _applies(forward, grad, y := forward.outputs[0].whole):

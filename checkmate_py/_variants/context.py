@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._graph import Call, Graph, Node, Ref, Value
+from .._graph import Graph, GraphVariant, Node, Ref, Value
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,16 @@ class Context:
     def of(graph: Graph) -> "Context":
         context = Context({}, defaultdict(list), set(graph.results))
         for node in graph.nodes:
-            context.maker.update(dict.fromkeys(node.calls[0].outputs, node))
-            for value in node.calls[0].inputs:
+            context.maker.update(dict.fromkeys(node.variants[0].outputs, node))
+            for value in node.variants[0].inputs:
                 context.readers[value].append(node)
         return context
 
     def read_in_backward(self, value: Value) -> bool:
         return any(node.kind == "backward" for node in self.readers.get(value, ()))
 
-    def can_overwrite(self, ref: Ref, output: Value, call: Call) -> bool:
-        """The output fits exactly where the input lies, and the call sees that storage through no other layout."""
+    def can_overwrite(self, ref: Ref, output: Value, variant: GraphVariant) -> bool:
+        """The output fits exactly where the input lies, and the variant sees that storage through no other layout."""
         wanted = output.whole.layout
         ours = ref.value.source is None and ref.value not in self.results
         return (
@@ -36,5 +36,5 @@ class Context:
             and ref.layout.numel > 1
             and (ref.layout.dtype, ref.layout.device) == (wanted.dtype, wanted.device)
             and ref.layout.same_order(wanted)
-            and all(other == ref for other in call.refs if other.value is ref.value)
+            and all(other == ref for other in variant.refs if other.value is ref.value)
         )

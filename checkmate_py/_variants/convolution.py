@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._flags import products_round_as_convolutions
-from .._graph import Call, Layout, Node
+from .._graph import GraphVariant, Layout, Node
+from .._torch.flags import products_round_as_convolutions
 from . import im2col, matmul, spatial, vendor
 from .context import Context
-from .registry import splits, variants
+from .registry import provides, splits
 from .vendor import Geometry
 
 aten = torch.ops.aten
@@ -40,14 +40,14 @@ _WEIGHT = _Pass(
 @splits(aten.convolution_backward.default)
 def split_backward(node: Node) -> list[Node]:
     """The input's gradient does not need the input, and the weight's gradient is not needed soon."""
-    call = node.calls[0]
+    variant = node.variants[0]
     parts = []
     for suffix, share in (("input", (True, False, False)), ("weight", (False, True, True))):
-        wanted = [mine and asked for mine, asked in zip(share, call.args[10], strict=True)]
-        returns = tuple(value if asked else None for value, asked in zip(call.returns, wanted, strict=True))
+        wanted = [mine and asked for mine, asked in zip(share, variant.args[10], strict=True)]
+        returns = tuple(value if asked else None for value, asked in zip(variant.returns, wanted, strict=True))
         if any(wanted):
-            part = replace(call, args=(*call.args[:10], wanted), returns=returns)
-            parts.append(replace(node, name=f"{node.name}.{suffix}", calls=[part]))
+            part = replace(variant, args=(*variant.args[:10], wanted), returns=returns)
+            parts.append(replace(node, name=f"{node.name}.{suffix}", variants=[part]))
     return parts
 
 
@@ -71,51 +71,57 @@ def _suits_im2col(x: Layout, weight: Layout, how: Geometry) -> bool:
 
 def _algorithms(
     functions: _Pass, args: tuple[Any, ...], x: Layout, y: Layout, weight: Layout, how: Geometry
-) -> Iterator[Call]:
+) -> Iterator[GraphVariant]:
     """Each count of slices cuts finer than the one before."""
     if not (x.numel and y.numel and weight.numel):
         return
     for coarser, count in pairwise((1, *_SLICE_COUNTS)):
         few = x.size[0] <= coarser
-        yield Call(f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True, spare=few)
+        yield GraphVariant(
+            f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True, spare=few
+        )
         needless = x.size[0] >= _SLICE_COUNTS[0] or min(x.size[2], y.size[2]) < count
-        yield Call(f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless)
+        yield GraphVariant(
+            f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless
+        )
     if not products_round_as_convolutions(x.dtype, x.device):
         return
     if _is_product(weight, how, x, y):
-        yield Call("matmul", functions.matmul, args, exact=False)
+        yield GraphVariant("matmul", functions.matmul, args, exact=False)
     elif _suits_im2col(x, weight, how):
-        yield Call("im2col", functions.im2col, (*args, how), exact=False)
+        yield GraphVariant("im2col", functions.im2col, (*args, how), exact=False)
 
 
-@variants("convolution", aten.convolution.default)
-def convolution_forward(node: Node, context: Context) -> Iterator[Call]:
-    x, weight, bias, *rest = node.calls[0].args
-    out, how = node.calls[0].outputs[0].whole, _geometry(weight.layout, *rest)
-    for call in _algorithms(_FORWARD, (x, weight, bias, out), x.layout, out.layout, weight.layout, how):
-        yield replace(call, updates=((None, out.value),))
+@provides("convolution", aten.convolution.default)
+def convolution_forward(node: Node, context: Context) -> Iterator[GraphVariant]:
+    x, weight, bias, *rest = node.variants[0].args
+    out, how = node.variants[0].outputs[0].whole, _geometry(weight.layout, *rest)
+    for variant in _algorithms(_FORWARD, (x, weight, bias, out), x.layout, out.layout, weight.layout, how):
+        yield replace(variant, updates=((None, out.value),))
 
 
-@variants("convolution", aten.convolution_backward.default)
-def convolution_input_gradient(node: Node, context: Context) -> Iterator[Call]:
-    grad, x, weight, _, *rest = node.calls[0].args
-    output, how = node.calls[0].returns[0], _geometry(weight.layout, *rest)
+@provides("convolution", aten.convolution_backward.default)
+def convolution_input_gradient(node: Node, context: Context) -> Iterator[GraphVariant]:
+    grad, x, weight, _, *rest = node.variants[0].args
+    output, how = node.variants[0].returns[0], _geometry(weight.layout, *rest)
     if output is None:
         return
-    yield Call("shape-only", vendor.input_gradient, (grad, x.layout, weight, how), returns=(output,))
+    yield GraphVariant("shape-only", vendor.input_gradient, (grad, x.layout, weight, how), returns=(output,))
     mirrors = set(how.stride) == {1} and not how.transposed and min(how.opposite(weight.layout.size)) >= 0
     if mirrors and x.layout.numel:
-        yield Call("as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,), exact=False)
+        yield GraphVariant(
+            "as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,), exact=False
+        )
     out = output.whole
-    for call in _algorithms(_INPUT, (grad, weight, out), out.layout, grad.layout, weight.layout, how):
-        yield replace(call, updates=((None, output),))
+    for variant in _algorithms(_INPUT, (grad, weight, out), out.layout, grad.layout, weight.layout, how):
+        yield replace(variant, updates=((None, output),))
 
 
-@variants("convolution", aten.convolution_backward.default)
-def convolution_weight_gradient(node: Node, context: Context) -> Iterator[Call]:
-    grad, x, weight, _, *rest = node.calls[0].args
-    (_, of_weight, of_bias), how = node.calls[0].returns, _geometry(weight.layout, *rest)
+@provides("convolution", aten.convolution_backward.default)
+def convolution_weight_gradient(node: Node, context: Context) -> Iterator[GraphVariant]:
+    grad, x, weight, _, *rest = node.variants[0].args
+    (_, of_weight, of_bias), how = node.variants[0].returns, _geometry(weight.layout, *rest)
     if of_weight is not None:
         args = grad, x, weight, of_bias is not None
-        for call in _algorithms(_WEIGHT, args, x.layout, grad.layout, weight.layout, how):
-            yield replace(call, returns=(of_weight, of_bias))
+        for variant in _algorithms(_WEIGHT, args, x.layout, grad.layout, weight.layout, how):
+            yield replace(variant, returns=(of_weight, of_bias))

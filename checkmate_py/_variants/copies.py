@@ -11,20 +11,22 @@ from .._graph import Graph, Ref, Value
 def drop_saved_copies(graph: Graph) -> None:
     needed = set(graph.results)
     for node in graph.nodes:
-        for call in node.calls:
-            needed.update(call.inputs if node.kind != "backward" else (old for old, _ in call.updates if old))
+        for variant in node.variants:
+            needed.update(variant.inputs if node.kind != "backward" else (old for old, _ in variant.updates if old))
     originals: dict[Value, Value] = {}
     for node in graph.nodes:
-        call = node.calls[0]
-        if node.kind == "forward" and call.function is torch.ops.aten.clone.default:
-            source, copy = call.args[0], call.outputs[0]
+        variant = node.variants[0]
+        if node.kind == "forward" and variant.function is torch.ops.aten.clone.default:
+            source, copy = variant.args[0], variant.outputs[0]
             if (
                 copy not in needed
                 and source.value.source is None
                 and source.value.layout == source.layout == copy.layout
             ):
                 originals[copy] = source.value
-    graph.nodes = [node for node in graph.nodes if not originals.keys() & node.calls[0].outputs]
+    graph.nodes = [node for node in graph.nodes if not originals.keys() & node.variants[0].outputs]
     for node in graph.nodes:
-        if originals.keys() & node.calls[0].inputs:
-            node.calls = [c.with_refs(lambda r: Ref(originals.get(r.value, r.value), r.layout)) for c in node.calls]
+        if originals.keys() & node.variants[0].inputs:
+            node.variants = [
+                v.with_refs(lambda r: Ref(originals.get(r.value, r.value), r.layout)) for v in node.variants
+            ]

@@ -7,9 +7,9 @@ ops run once and their results are kept.
 
 import torch
 
-from .. import _torch_private as private
-from .._graph import Call, Graph, Node, Value
-from .._ops import PREDICATES
+from .._graph import Graph, GraphVariant, Node, Value
+from .._torch import private
+from .._torch.ops import PREDICATES
 
 _JUMPS = PREDICATES | {
     "bernoulli", "binomial", "ceil", "fake_quantize_per_channel_affine", "fake_quantize_per_tensor_affine",
@@ -28,24 +28,24 @@ _UNORDERED_ON_GPU = {"cumprod", "cumsum", "logcumsumexp"}
 def keep_decisions(graph: Graph, readers: dict[Value, list[Node]]) -> None:
     unsteady: set[Value] = set()
     for node in graph.nodes:
-        call = node.calls[0]
-        shaken = any(value in unsteady for value in call.inputs)
+        variant = node.variants[0]
+        shaken = any(value in unsteady for value in variant.inputs)
         if shaken and node.kind == "forward" and _decides(node, readers):
             node.once = True
-        if not node.once and (shaken or not _repeats(call) or not all(other.exact for other in node.calls)):
-            unsteady.update(value for value in call.outputs if _is_continuous(value))
+        if not node.once and (shaken or not _repeats(variant) or not all(other.exact for other in node.variants)):
+            unsteady.update(value for value in variant.outputs if _is_continuous(value))
 
 
-def _repeats(call: Call) -> bool:
+def _repeats(variant: GraphVariant) -> bool:
     """Whether a second run gives the same bits. That is not known of an op from outside PyTorch."""
-    op = call.function
+    op = variant.function
     if not isinstance(op, private.OpOverload):
         return True
     name = private.op_name(op).strip("_").removesuffix("_forward_only")
     if op.namespace != "aten" or name in _UNORDERED or torch.Tag.nondeterministic_bitwise in op.tags:
         return False
-    on_gpu = any(value.layout and value.layout.device.type != "cpu" for value in call.outputs)
-    transposed = name == "convolution" and call.args[6]  # cuDNN computes it as a gradient, with atomics
+    on_gpu = any(value.layout and value.layout.device.type != "cpu" for value in variant.outputs)
+    transposed = name == "convolution" and variant.args[6]  # cuDNN computes it as a gradient, with atomics
     return not (on_gpu and (name in _UNORDERED_ON_GPU or transposed))
 
 
@@ -54,11 +54,11 @@ def _is_continuous(value: Value) -> bool:
 
 
 def _decides(node: Node, readers: dict[Value, list[Node]]) -> bool:
-    call = node.calls[0]
-    name = private.op_name(call.function).strip("_") if call.function else ""
-    if name in _JUMPS or call.kwargs.get("rounding_mode"):
+    variant = node.variants[0]
+    name = private.op_name(variant.function).strip("_") if variant.function else ""
+    if name in _JUMPS or variant.kwargs.get("rounding_mode"):
         return True
-    discrete = [v for v in call.outputs if v.layout and v.layout.numel and not _is_continuous(v)]
+    discrete = [v for v in variant.outputs if v.layout and v.layout.numel and not _is_continuous(v)]
     if name == "native_dropout" or "max_pool" in name or "attention" in name or "batch_norm" in name:
         # Masks and seeds do not depend on the input, and a tie in a maximum changes the output by no more than
         # rounding does. Only a use of the indices themselves would jump.

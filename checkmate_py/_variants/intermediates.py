@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .._graph import Call, Layout, Node, Ref, Value
+from .._graph import GraphVariant, Layout, Node, Ref, Value
 from . import bit_kernels, bits
 from .activations import FORWARD_OF, sides
 from .context import Context
-from .registry import variants
+from .registry import provides
 
 aten = torch.ops.aten
 
@@ -25,8 +25,10 @@ def _kernels(name: str, layout: Layout) -> dict[str, Any]:
 
 
 def _node(name: str, module: str, functions: dict[str, Any], args: tuple[Any, ...], made: Value) -> Node:
-    calls = [Call(suffix[1:] or "default", f, args, updates=((None, made),)) for suffix, f in functions.items()]
-    return Node(name, "intermediate", calls, module, optional=True)
+    variants = [
+        GraphVariant(suffix[1:] or "default", f, args, updates=((None, made),)) for suffix, f in functions.items()
+    ]
+    return Node(name, "intermediate", variants, module, optional=True)
 
 
 def _bits_of(value: Value, name: str, module: str, *bounds: float) -> tuple[Value, Node]:
@@ -35,13 +37,17 @@ def _bits_of(value: Value, name: str, module: str, *bounds: float) -> tuple[Valu
     return packed, _node(name, module, _kernels("pack", layout), (value.whole, packed.whole, *bounds), packed)
 
 
-def _from_bits(kernel: str, x: Ref, packed: Value, number: Any, call: Call, context: Context) -> Iterator[Call]:
-    (output,) = call.outputs
+def _from_bits(
+    kernel: str, x: Ref, packed: Value, number: Any, variant: GraphVariant, context: Context
+) -> Iterator[GraphVariant]:
+    (output,) = variant.outputs
     for suffix, function in _kernels(kernel, x.layout).items():
-        yield Call(f"from-bits{suffix}", function, (x, packed.whole, output.whole, number), updates=((None, output),))
-        if context.can_overwrite(x, output, call):
+        yield GraphVariant(
+            f"from-bits{suffix}", function, (x, packed.whole, output.whole, number), updates=((None, output),)
+        )
+        if context.can_overwrite(x, output, variant):
             args, updates = (output.whole, packed.whole, output.whole, number), ((x.value, output),)
-            yield Call(f"from-bits{suffix}-in-place", function, args, updates=updates, overwrites=x.value)
+            yield GraphVariant(f"from-bits{suffix}-in-place", function, args, updates=updates, overwrites=x.value)
 
 
 def _line_up(output: Value, x: Ref, flags: Ref) -> bool:
@@ -51,30 +57,30 @@ def _line_up(output: Value, x: Ref, flags: Ref) -> bool:
     return alike and flags.covers and not x.layout.neg and layout.numel >= _LEAST_ELEMENTS
 
 
-@variants("intermediate", *FORWARD_OF)
-def activation_bits(node: Node, context: Context) -> Iterator[Call | Node]:
+@provides("intermediate", *FORWARD_OF)
+def activation_bits(node: Node, context: Context) -> Iterator[GraphVariant | Node]:
     """Which piece each element is on. ReLU's output is not zero exactly where the gradient passes, NaN included."""
-    call, found = node.calls[0], sides(node, context)
-    if found is None or not _line_up(call.outputs[0], call.args[0], found[1]):
+    variant, found = node.variants[0], sides(node, context)
+    if found is None or not _line_up(variant.outputs[0], variant.args[0], found[1]):
         return
-    name, result = FORWARD_OF[call.function], found[1].value
-    bounds = {"relu": (), "leaky_relu": (0,), "hardtanh": call.args[2:4]}[name]
+    name, result = FORWARD_OF[variant.function], found[1].value
+    bounds = {"relu": (), "leaky_relu": (0,), "hardtanh": variant.args[2:4]}[name]
     packed, packer = _bits_of(result, f"{node.name}.bits", context.maker[result].module, *bounds)
     yield packer
     # On the CPU, hardtanh's own kernel passes the gradient of a NaN or not, by the element's position.
     for other in _from_bits(
-        "mask", call.args[0], packed, call.args[2] if name == "leaky_relu" else None, call, context
+        "mask", variant.args[0], packed, variant.args[2] if name == "leaky_relu" else None, variant, context
     ):
         yield replace(other, exact=name != "hardtanh")
 
 
 def _dropout_factor(value: Value, context: Context) -> float | None:
     """If this is the CPU's dropout mask, a draw of zeros and ones over the share that is kept: its larger number."""
-    call = context.maker[value].calls[0] if value in context.maker else None
-    if call is None or call.function is not aten.div_.Scalar or call.updates[0][0] is None:
+    variant = context.maker[value].variants[0] if value in context.maker else None
+    if variant is None or variant.function is not aten.div_.Scalar or variant.updates[0][0] is None:
         return None
-    draw, divisor = context.maker[call.updates[0][0]].calls[0], call.args[1]
-    if draw.function is not aten.bernoulli_.float or not (draw.args[0].covers and call.args[0].covers):
+    draw, divisor = context.maker[variant.updates[0][0]].variants[0], variant.args[1]
+    if draw.function is not aten.bernoulli_.float or not (draw.args[0].covers and variant.args[0].covers):
         return None
     if not isinstance(divisor, float) or not 0 < divisor <= 1:
         return None
@@ -82,10 +88,10 @@ def _dropout_factor(value: Value, context: Context) -> float | None:
     return factor if isinstance(factor, float) and math.isfinite(factor) else None
 
 
-@variants("intermediate")
+@provides("intermediate")
 def mask_bits(node: Node, context: Context) -> Iterator[Node]:
     """A dropout mask or any boolean tensor, unpacked instead of held or made again."""
-    for value in node.calls[0].outputs if node.kind == "forward" else ():
+    for value in node.variants[0].outputs if node.kind == "forward" else ():
         layout = value.layout
         if layout is None or not layout.is_dense or layout.numel < _LEAST_ELEMENTS or value in context.results:
             continue
@@ -96,23 +102,28 @@ def mask_bits(node: Node, context: Context) -> Iterator[Node]:
             yield from (packer, _node(f"{value.name}.unpack", node.module, _kernels("unpack", layout), args, value))
 
 
-@variants("intermediate", aten.mul.Tensor)
-def dropout_from_bits(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    x, mask = call.args
-    if call.function is aten.mul.Tensor and isinstance(x, Ref) and isinstance(mask, Ref) and x.value is not mask.value:
+@provides("intermediate", aten.mul.Tensor)
+def dropout_from_bits(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    x, mask = variant.args
+    if (
+        variant.function is aten.mul.Tensor
+        and isinstance(x, Ref)
+        and isinstance(mask, Ref)
+        and x.value is not mask.value
+    ):
         packed = context.offered.get(f"{mask.value.name}.bits")
-        if packed and _line_up(call.outputs[0], x, mask) and (factor := _dropout_factor(mask.value, context)):
-            yield from _from_bits("multiply", x, packed, factor, call, context)
+        if packed and _line_up(variant.outputs[0], x, mask) and (factor := _dropout_factor(mask.value, context)):
+            yield from _from_bits("multiply", x, packed, factor, variant, context)
 
 
-@variants("intermediate", aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
+@provides("intermediate", aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 def compact_pool_indices(node: Node, context: Context) -> Iterator[Node]:
     """An index into one channel's plane rarely needs more than two of its eight bytes."""
-    call = node.calls[0]
-    indices = call.returns[1]
-    dims = 2 if call.function is aten.max_pool2d_with_indices.default else 3
-    plane = math.prod(call.args[0].layout.size[-dims:])
+    variant = node.variants[0]
+    indices = variant.returns[1]
+    dims = 2 if variant.function is aten.max_pool2d_with_indices.default else 3
+    plane = math.prod(variant.args[0].layout.size[-dims:])
     dtype = next((d for d in (torch.uint8, torch.uint16, torch.int32) if plane - 1 <= torch.iinfo(d).max), None)
     if indices and dtype and context.read_in_backward(indices):
         name, copy = f"{node.name}.compact", {"": aten.copy_.default}

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.jit import jit
 from .._graph import Layout
-from .._jit import jit
 from .arrays import flat_array, vector
 from .norm_passes import channel_sums, combine, matrix, table
 

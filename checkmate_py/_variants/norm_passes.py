@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._jit import jit
+from .._core.jit import jit
 from . import threads
 from .arrays import flat_array
 

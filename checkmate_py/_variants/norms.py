@@ -1,6 +1,6 @@
 """Batch norm computed again from its saved statistics, and the backward of norms from their output.
 
-The latter divides by the scale. Such calls name it in `undoes`, and run only while it is safe to.
+The latter divides by the scale. Such variants name it in `undoes`, and run only while it is safe to.
 """
 
 from collections.abc import Iterator
@@ -9,19 +9,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._graph import Call, Node, Ref
-from .._ops import BATCH_NORMS
+from .._graph import GraphVariant, Node, Ref
+from .._torch.ops import BATCH_NORMS
 from .context import Context
-from .registry import variants
+from .registry import provides
 
 aten = torch.ops.aten
 
 
-@variants("saved-statistics", *BATCH_NORMS)
-def batch_norm_from_statistics(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    x, weight, bias, _, _, training = call.args[:6]
-    output, mean, inverse_std = call.returns[:3]
+@provides("saved-statistics", *BATCH_NORMS)
+def batch_norm_from_statistics(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    x, weight, bias, _, _, training = variant.args[:6]
+    output, mean, inverse_std = variant.returns[:3]
     if not training or node.once or not (output and mean and inverse_std):
         return
     dtype = mean.whole.layout.dtype
@@ -32,7 +32,7 @@ def batch_norm_from_statistics(node: Node, context: Context) -> Iterator[Call]:
     on_cpu = x.layout.device.type == "cpu"
     exact = on_cpu and x.layout.is_contiguous and dtype == x.layout.dtype and dtype.itemsize >= 4
     args = (x, weight, bias, mean.whole, inverse_std.whole)
-    yield Call("from-statistics", normalize, args, returns=(output,), exact=exact)
+    yield GraphVariant("from-statistics", normalize, args, returns=(output,), exact=exact)
 
 
 def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, inverse_std: Tensor) -> Tensor:
@@ -40,30 +40,30 @@ def normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tenso
     return torch.native_batch_norm(x, scale, bias, mean, torch.ones_like(mean), False, 0.0, 0.0)[0]
 
 
-def forward_of(statistic: Ref | None, at: int, context: Context) -> Call | None:
+def forward_of(statistic: Ref | None, at: int, context: Context) -> GraphVariant | None:
     """The norm that saved `statistic`, if its scale and shift, at `at`, are weights that can be checked up front."""
     maker = statistic and context.maker.get(statistic.value)
-    call = maker.calls[0] if maker else None
+    variant = maker.variants[0] if maker else None
     if (
-        call is None
-        or call.updates
-        or not (call.function in BATCH_NORMS or call.function is aten.native_layer_norm.default)
+        variant is None
+        or variant.updates
+        or not (variant.function in BATCH_NORMS or variant.function is aten.native_layer_norm.default)
     ):
         return None
-    return call if all(ref is None or ref.value.source is not None for ref in call.args[at : at + 2]) else None
+    return variant if all(ref is None or ref.value.source is not None for ref in variant.args[at : at + 2]) else None
 
 
-@variants("output-activated", aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
-def batch_norm_from_output(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    native = call.function is aten.native_batch_norm_backward.default
-    forward = forward_of(call.args[5], 1, context)
+@provides("output-activated", aten.native_batch_norm_backward.default, aten.cudnn_batch_norm_backward.default)
+def batch_norm_from_output(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    native = variant.function is aten.native_batch_norm_backward.default
+    forward = forward_of(variant.args[5], 1, context)
     if forward and forward.args[5]:
-        grad, (weight, bias) = call.args[0 if native else 1], forward.args[1:3]
-        wanted = [value is not None for value in call.returns]
-        args = (grad, forward.outputs[0].whole, weight, bias, call.args[6], wanted)
+        grad, (weight, bias) = variant.args[0 if native else 1], forward.args[1:3]
+        wanted = [value is not None for value in variant.returns]
+        args = (grad, forward.outputs[0].whole, weight, bias, variant.args[6], wanted)
         yield replace(
-            call, name="from-output", function=batch_norm_backward, args=args, exact=False, undoes=(weight, bias)
+            variant, name="from-output", function=batch_norm_backward, args=args, exact=False, undoes=(weight, bias)
         )
 
 
@@ -77,14 +77,14 @@ def batch_norm_backward(
     return aten.native_batch_norm_backward.default(grad, y, gain, None, None, mean, 1 / scale, True, 0.0, wanted)
 
 
-@variants("output-activated", aten.native_layer_norm_backward.default)
-def layer_norm_from_output(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    if forward := forward_of(call.args[3], 2, context):
-        grad, _, shape, _, inverse_std, weight, bias, wanted = call.args
+@provides("output-activated", aten.native_layer_norm_backward.default)
+def layer_norm_from_output(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    if forward := forward_of(variant.args[3], 2, context):
+        grad, _, shape, _, inverse_std, weight, bias, wanted = variant.args
         args = (grad, forward.outputs[0].whole, shape, inverse_std, weight, bias, wanted)
         yield replace(
-            call, name="from-output", function=layer_norm_backward, args=args, exact=False, undoes=(weight, bias)
+            variant, name="from-output", function=layer_norm_backward, args=args, exact=False, undoes=(weight, bias)
         )
 
 

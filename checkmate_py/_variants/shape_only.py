@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
-from .._graph import Call, Layout, Node
-from .._ops import twin_of
-from .._runtime import blank
+from .._graph import GraphVariant, Layout, Node
+from .._graph.runtime import blank
+from .._torch import private
+from .._torch.ops import twin_of
 from .context import Context
-from .registry import variants
+from .registry import provides
 
 aten = torch.ops.aten
 
 
-@variants(
+@provides(
     "shape-only",
     aten.max_pool2d_with_indices_backward.default,
     aten.max_pool3d_with_indices_backward.default,
@@ -29,17 +29,19 @@ aten = torch.ops.aten
     aten._adaptive_avg_pool3d_backward.default,
     *(getattr(aten, f"{kind}_pad{n}d_backward").default for kind in ("reflection", "replication") for n in (1, 2, 3)),
 )
-def pooling_without_input(node: Node, context: Context) -> Iterator[Call]:
-    call = node.calls[0]
-    grad, x, *rest = call.args
+def pooling_without_input(node: Node, context: Context) -> Iterator[GraphVariant]:
+    variant = node.variants[0]
+    grad, x, *rest = variant.args
     if x.value.source is not None:
         return
-    (output,), into = call.outputs, twin_of(call.function, private.op_name(call.function), out=True)
+    (output,), into = variant.outputs, twin_of(variant.function, private.op_name(variant.function), out=True)
     if "max_pool" in node.name and into and not x.layout.is_contiguous and x.layout.same_order(output.whole.layout):
         args, kwargs = (grad, output.whole, *rest), {"grad_input": output.whole}  # its own stand-in
-        yield Call("shape-only", into, args, kwargs, updates=((None, output),))
+        yield GraphVariant("shape-only", into, args, kwargs, updates=((None, output),))
     else:
-        yield replace(call, name="shape-only", function=with_stand_in, args=(call.function, grad, x.layout, *rest))
+        yield replace(
+            variant, name="shape-only", function=with_stand_in, args=(variant.function, grad, x.layout, *rest)
+        )
 
 
 def with_stand_in(backward: Any, grad: Tensor, layout: Layout, *rest: Any) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from .._graph import Call, Graph, Node, Ref
+from .._graph import Graph, GraphVariant, Node, Ref
 from .context import Context
 
 aten = torch.ops.aten
@@ -19,13 +19,13 @@ _VIEW_OF = {aten.select_backward.default: aten.select.int, aten.slice_backward.d
 def sum_slices_in_place(graph: Graph) -> None:
     context, padders = Context.of(graph), set[Node]()
     for node in graph.nodes:
-        call = node.calls[0]
-        if node.kind != "backward" or call.function is not aten.add.Tensor or call.kwargs:
+        variant = node.variants[0]
+        if node.kind != "backward" or variant.function is not aten.add.Tensor or variant.kwargs:
             continue
-        for total, padded in (call.args, call.args[::-1]):
+        for total, padded in (variant.args, variant.args[::-1]):
             padder = context.maker.get(padded.value) if isinstance(padded, Ref) and isinstance(total, Ref) else None
-            if padder and padder.calls[0].function in _VIEW_OF and _is_only_summed(padded, total, node, context):
-                node.calls = _calls(call, total, padder.calls[0])
+            if padder and padder.variants[0].function in _VIEW_OF and _is_only_summed(padded, total, node, context):
+                node.variants = _variants(variant, total, padder.variants[0])
                 padders.add(padder)
                 break
     graph.nodes = [node for node in graph.nodes if node not in padders]
@@ -33,19 +33,19 @@ def sum_slices_in_place(graph: Graph) -> None:
 
 def _is_only_summed(padded: Ref, total: Ref, node: Node, context: Context) -> bool:
     alone = context.readers[padded.value] == [node] and padded.value not in context.results
-    output = node.calls[0].outputs[0]
+    output = node.variants[0].outputs[0]
     whole = padded == padded.value.whole and padded.layout.size == total.layout.size and padded.value is not total.value
-    return alone and whole and context.can_overwrite(total, output, node.calls[0])
+    return alone and whole and context.can_overwrite(total, output, node.variants[0])
 
 
-def _calls(add: Call, total: Ref, padder: Call) -> list[Call]:
+def _variants(add: GraphVariant, total: Ref, padder: GraphVariant) -> list[GraphVariant]:
     (output,), (grad, _, *where) = add.outputs, padder.args
     layout = output.whole.layout
     part = _VIEW_OF[padder.function](torch.empty_strided(layout.size, layout.stride, device="meta"), *where)  # type: ignore[index]
     place = Ref(
         output, replace(layout, size=tuple(part.shape), stride=part.stride(), offset=int(part.storage_offset()))
     )
-    copying = Call("default", aten.add_.Tensor, (place, grad), updates=((total.value, output),))
+    copying = GraphVariant("default", aten.add_.Tensor, (place, grad), updates=((total.value, output),))
     if grad.value is total.value:
         return [copying]
     return [copying, replace(copying, name="in-place", overwrites=total.value, family="in-place")]

@@ -12,7 +12,7 @@ from itertools import pairwise
 
 import torch
 
-from .. import _torch_private as private
+from .._torch import private
 
 _LEAST_PART_BYTES = 2**21  # a smaller part does not pay for waking a thread
 _Work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._graph import Layout
-from .._runtime import blank
+from .._graph.runtime import blank
 
 aten = torch.ops.aten
 

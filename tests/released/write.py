@@ -4,6 +4,7 @@ python tests/released/write.py tests/released/COMMIT
 """
 
 import copy
+import pickle
 import sys
 from pathlib import Path
 
@@ -46,7 +47,31 @@ def write(folder, build):
     torch.save(cm.freeze(model, args, kwargs, time_limit=1), f"{stem}.frozen.pt")
 
 
+def write_objects(folder):
+    """What the public functions return, as `pickle` stores it."""
+    model, args, _ = cnn(depth=1)
+    schedule = cm.plan(model, args, budget="90%", time_limit=1)
+    problem = schedule.problem
+    try:
+        cm.solve(problem, 1)
+    except cm.BudgetTooSmall as error:
+        refusal = error
+    objects = {
+        "schedule": schedule,
+        "replay": cm.simulate(problem, schedule.steps),
+        "refusal": refusal,
+        "verdict": cm.verify(cm.optimize(copy.deepcopy(model), schedule=schedule), args),
+        "sharing": cm.share_buffers(schedule),
+        "comparison": cm.compare(problem, budgets=["100%"], solvers=["keep-all"], jobs=1),
+        "report": cm.report(schedule),
+        "limit": cm.max_batch(model, args, memory="1MiB", time_limit=0.1),
+        "function": cm.optimize,
+    }
+    (folder / "objects.pickle").write_bytes(pickle.dumps(objects))
+
+
 if __name__ == "__main__":
     Path(sys.argv[1]).mkdir(exist_ok=True)
     for build in (cnn, gpt2):
         write(Path(sys.argv[1]), build)
+    write_objects(Path(sys.argv[1]))

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..chain import Action, Chain, linearize
-from ..index import Plan
+from ..numbered import Plan
 from ..task import Outcome, Task, solver
 
 _THRESHOLDS = 16
@@ -25,7 +25,7 @@ def _plan(chain: Chain, starts: list[int]) -> Plan | None:
 @solver("chen-sqrt", direct=True)
 def chen_sqrt(task: Task) -> Outcome:
     """Segments of equal length, the square root of the chain's. The budget plays no part."""
-    chain = linearize(task.index, task.settings.common_nodes)
+    chain = linearize(task.numbered, task.settings.common_nodes)
     if chain is None:
         return Outcome(None)
     count = len(chain.groups)
@@ -35,10 +35,10 @@ def chen_sqrt(task: Task) -> Outcome:
 @solver("chen-greedy", direct=True)
 def chen_greedy(task: Task) -> Outcome:
     """A segment ends when what it stores passes a threshold, which is searched on a grid."""
-    chain = linearize(task.index, task.settings.common_nodes)
+    chain = linearize(task.numbered, task.settings.common_nodes)
     if chain is None:
         return Outcome(None)
-    stored = [task.index.bytes_of(chain.saved(group)) for group in chain.groups]
+    stored = [task.numbered.bytes_of(chain.saved(group)) for group in chain.groups]
     total = max(sum(stored), 1)
     splits = set()
     for threshold in np.geomspace(total / len(stored), total + 1, _THRESHOLDS):

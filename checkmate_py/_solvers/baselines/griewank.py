@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import comb
 
 from ..chain import Action, linearize
-from ..index import Plan
+from ..numbered import Plan
 from ..plans import most_steps
 from ..task import Outcome, Task, solver
 
@@ -37,11 +37,11 @@ def revolve(length: int, slots: int) -> Iterator[Action]:
 @solver("griewank", direct=True)
 def griewank(task: Task) -> Outcome:
     """The most checkpoints that fit, by bisection."""
-    chain = linearize(task.index, task.settings.common_nodes)
+    chain = linearize(task.numbered, task.settings.common_nodes)
     if chain is None:
         return Outcome(None)
     length, forward_steps = len(chain.groups), sum(len(group.forward) for group in chain.groups)
-    low = next(s for s in range(1, length + 1) if _repetitions(length, s) * forward_steps <= most_steps(task.index))
+    low = next(s for s in range(1, length + 1) if _repetitions(length, s) * forward_steps <= most_steps(task.numbered))
     high = length
     plans: list[Plan | None] = []
     while low <= high:

@@ -6,4 +6,4 @@ from ..task import Outcome, Task, solver
 
 @solver("keep-all", direct=True)
 def keep_all(task: Task) -> Outcome:
-    return Outcome(plans.keep_all(task.index), exhausted=True)
+    return Outcome(plans.keep_all(task.numbered), exhausted=True)

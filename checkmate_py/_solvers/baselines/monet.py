@@ -1,6 +1,6 @@
 """MONeT (Shah et al. 2021): a sweep of recomputation before each backward op, jointly with every variant."""
 
-from ..index import Plan
+from ..numbered import Plan
 from ..plans import leanest, plain_plan, turn_of
 from ..staged import lowest_peak, make_stages, solve_stages
 from ..task import Outcome, Task, solver
@@ -8,14 +8,16 @@ from .gist import encoded_plan
 
 
 def _floor(task: Task) -> Plan | None:
-    return task.best([lowest_peak(task, task.index, base(task.index), leanest) for base in (plain_plan, encoded_plan)])
+    return task.best(
+        [lowest_peak(task, task.numbered, base(task.numbered), leanest) for base in (plain_plan, encoded_plan)]
+    )
 
 
 @solver("monet", _floor)
 def monet(task: Task) -> Outcome:
-    index = task.index
-    plain = plain_plan(index)
+    numbered = task.numbered
+    plain = plain_plan(numbered)
     if not plain:
         return Outcome(plain)
-    first_backward = index.choices[plain[turn_of(index, plain)]].op
-    return solve_stages(task, index, make_stages(index, list(range(len(index.of_op))), first_backward))
+    first_backward = numbered.variants[plain[turn_of(numbered, plain)]].op
+    return solve_stages(task, numbered, make_stages(numbered, list(range(len(numbered.of_op))), first_backward))

@@ -1,1 +1,1 @@
-"""The mixed-integer program: `candidates` chooses its search space, `program` states it, `backends` solve it."""
+"""The mixed-integer program: `candidates` chooses its search space, `milp` states it, `backends` solve it."""

@@ -12,7 +12,7 @@ import highspy
 import numpy as np
 import pulp
 
-from ..._errors import CheckmateError, brief
+from ..._core.errors import CheckmateError, brief
 from ..task import Clock, in_background
 
 Start = Sequence[tuple[Any, float]]

@@ -2,7 +2,7 @@
 
 import math
 
-from ..._jit import jit
+from ..._core.jit import jit
 from . import tables as T
 from .moves import try_move
 from .repair import below

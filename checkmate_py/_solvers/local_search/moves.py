@@ -1,6 +1,6 @@
 """The changes that the search tries. Each makes a first edit, which `repair.settle` completes."""
 
-from ..index import NOTHING
+from ..numbered import NOTHING
 from . import tables as T
 from .repair import below, between, can_drop, end_position, settle, supply
 from .sequence import event_at, find, insert, reads, remove, replace

@@ -1,6 +1,6 @@
 """Completes a move: makes what is missing, drops what is unread, and runs in place what now may."""
 
-from ..index import NOTHING
+from ..numbered import NOTHING
 from . import tables as T
 from .sequence import event_at, find, insert, leaves_value, read_after, reads, remove, replace
 from .tables import END, FAR, MAKES, SLOTS, Tables, compiled

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ..._problem import Op, Problem, Variant
-from ..index import Index, Plan
+from ..._core.problem import Op, Problem, Variant
+from ..numbered import NumberedProblem, Plan
 from . import tables as T
 from .kernel import anneal
 
@@ -14,17 +14,19 @@ _MOVES_PER_CALL = 40_000  # some tens of milliseconds, after which the caller ma
 class Search:
     """Holds the best plan seen: the fastest within the budget or, until one fits, the one with the lowest peak."""
 
-    def __init__(self, index: Index, plan: Plan, budget_bytes: int, seed: int) -> None:
-        self._tables = t = T.make_tables(index, plan)
-        self._step_time = sum(min(index.choices[c].time for c in group) for group in index.of_op) / len(index.of_op)
+    def __init__(self, numbered: NumberedProblem, plan: Plan, budget_bytes: int, seed: int) -> None:
+        self._tables = t = T.make_tables(numbered, plan)
+        self._step_time = sum(min(numbered.variants[k].time for k in group) for group in numbered.of_op) / len(
+            numbered.of_op
+        )
         self._step_time = self._step_time or float(t.time.max()) or 1.0
-        self._epoch = max(_LEAST_EPOCH, 2 * len(index.of_op))
+        self._epoch = max(_LEAST_EPOCH, 2 * len(numbered.of_op))
         t.ints[T.RANDOM] = (seed * 0x9E3779B97F4A7C15 + 1) % 2**63
         t.ints[T.BUDGET] = budget_bytes
-        t.ints[T.BEST_PEAK], t.floats[T.BEST_TIME] = index.peak(plan), index.time(plan)
+        t.ints[T.BEST_PEAK], t.floats[T.BEST_TIME] = numbered.peak(plan), numbered.time(plan)
         t.ints[T.LENGTH] = t.ints[T.BEST_LENGTH] = len(plan)
         t.current[: len(plan)] = t.best[: len(plan)] = plan
-        self._byte_price = self._step_time * len(index.of_op) / max(budget_bytes, 1)
+        self._byte_price = self._step_time * len(numbered.of_op) / max(budget_bytes, 1)
         t.floats[[T.WEIGHT, T.LEAST_WEIGHT, T.MOST_WEIGHT]] = [self._byte_price * f for f in (0.1, 1e-4, 100)]
 
     @property
@@ -62,5 +64,5 @@ class Search:
 
 def compile_search() -> None:
     """Load the compiled search, or compile it if this installation has not yet."""
-    index = Index(Problem("", {}, (), (Op("", (Variant("", (), (), 1.0),)),)))
-    Search(index, [0], 1, seed=0).cool(1, 1, 1, lambda: 0)
+    numbered = NumberedProblem(Problem("", {}, (), (Op("", (Variant("", (), (), 1.0),)),)))
+    Search(numbered, [0], 1, seed=0).cool(1, 1, 1, lambda: 0)

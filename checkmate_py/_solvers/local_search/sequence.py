@@ -5,7 +5,7 @@ it, so an edit changes only its neighbours, and the peak follows in logarithmic 
 is counted in BROKEN rather than refused, so that a move can pass through invalid states.
 """
 
-from ..index import NOTHING
+from ..numbered import NOTHING
 from . import tables as T
 from .tables import END, FAR, FILL, MAKES, OVERWRITES, READS, SLOTS, Tables, compiled
 

@@ -9,7 +9,7 @@ import numpy as np
 from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
-from ..index import NOTHING, Index, Plan
+from ..numbered import NOTHING, NumberedProblem, Plan
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -106,12 +106,14 @@ def as_pointers(context: Any, tables: Any) -> Any:
     return result(tables), generate
 
 
-def make_tables(index: Index, plan: Plan) -> Tables:
-    choices, ops, values = index.choices, len(index.of_op), len(index.sizes)
+def make_tables(numbered: NumberedProblem, plan: Plan) -> Tables:
+    variants, ops, values = numbered.variants, len(numbered.of_op), len(numbered.sizes)
     max_steps = max(6 * ops, 2 * len(plan)) + 64
     leaves = 1 << (max_steps // FILL + 1).bit_length()
-    touched = [len(choice.inputs) + len(choice.outputs) for choice in choices]
-    event_limit = 6 * sum(max(touched[c] for c in group) for group in index.of_op) + 2 * sum(touched[c] for c in plan)
+    touched = [len(variant.inputs) + len(variant.outputs) for variant in variants]
+    event_limit = 6 * sum(max(touched[k] for k in group) for group in numbered.of_op) + 2 * sum(
+        touched[k] for k in plan
+    )
 
     def array(items: Sequence[int]) -> np.ndarray:
         return np.array(items, np.int64)
@@ -127,20 +129,20 @@ def make_tables(index: Index, plan: Plan) -> Tables:
     return Tables(
         ints=ints,
         floats=np.zeros(FLOAT_COUNT),
-        op=array([choice.op for choice in choices]),
-        time=np.array([choice.time for choice in choices], np.float64),
-        extra=array([choice.extra_bytes for choice in choices]),
-        overwrites=array([choice.overwrites for choice in choices]),
-        harmless=array([_harmless(index, c) for c in range(len(choices))]),
-        **lists("touch", [side for choice in choices for side in (choice.inputs, choice.outputs)]),
-        **lists("better", [_better(index, c) for c in range(len(choices))]),
-        **lists("variants", index.useful),
-        least_runs=array([not optional for optional in index.optional]),
-        most_runs=array([1 if once else max_steps for once in index.once]),
+        op=array([variant.op for variant in variants]),
+        time=np.array([variant.time for variant in variants], np.float64),
+        extra=array([variant.extra_bytes for variant in variants]),
+        overwrites=array([variant.overwrites for variant in variants]),
+        harmless=array([_harmless(numbered, k) for k in range(len(variants))]),
+        **lists("touch", [side for variant in variants for side in (variant.inputs, variant.outputs)]),
+        **lists("better", [_better(numbered, k) for k in range(len(variants))]),
+        **lists("variants", numbered.useful),
+        least_runs=array([not optional for optional in numbered.optional]),
+        most_runs=array([1 if once else max_steps for once in numbered.once]),
         runs=zeros(ops),
-        size=array(index.sizes),
-        is_result=array([value in index.results for value in range(values)]),
-        **lists("producers", index.producers),
+        size=array(numbered.sizes),
+        is_result=array([value in numbered.results for value in range(values)]),
+        **lists("producers", numbered.producers),
         events_start=zeros(values + 1),
         events_end=zeros(values),
         events=zeros(event_limit + (SPARE_EVENTS + 1) * values),
@@ -153,28 +155,28 @@ def make_tables(index: Index, plan: Plan) -> Tables:
     )
 
 
-def _harmless(index: Index, c: int) -> int:
-    now = index.choices[c]
+def _harmless(numbered: NumberedProblem, k: int) -> int:
+    now = numbered.variants[k]
     if now.overwrites == NOTHING:
-        return c
+        return k
     twins = [
-        (choice.workspace > now.workspace, len(choice.outputs), choice.time, other)
-        for other in index.useful[now.op]
-        if (choice := index.choices[other]).overwrites == NOTHING
-        and set(choice.outputs) >= set(now.outputs)
-        and set(choice.inputs) <= set(now.inputs)
+        (variant.workspace > now.workspace, len(variant.outputs), variant.time, other)
+        for other in numbered.useful[now.op]
+        if (variant := numbered.variants[other]).overwrites == NOTHING
+        and set(variant.outputs) >= set(now.outputs)
+        and set(variant.inputs) <= set(now.inputs)
     ]
     return min(twins)[-1] if twins else NOTHING
 
 
-def _better(index: Index, c: int) -> list[int]:
-    now = index.choices[c]
+def _better(numbered: NumberedProblem, k: int) -> list[int]:
+    now = numbered.variants[k]
     better = [
-        (choice.extra_bytes, choice.time, other)
-        for other in index.useful[now.op]
-        if (choice := index.choices[other]).time <= now.time
-        and choice.extra_bytes < now.extra_bytes
-        and set(choice.outputs) <= set(now.outputs)
-        and set(choice.inputs) <= set(now.inputs)
+        (variant.extra_bytes, variant.time, other)
+        for other in numbered.useful[now.op]
+        if (variant := numbered.variants[other]).time <= now.time
+        and variant.extra_bytes < now.extra_bytes
+        and set(variant.outputs) <= set(now.outputs)
+        and set(variant.inputs) <= set(now.inputs)
     ]
     return [other for *_, other in sorted(better)]

@@ -1,0 +1,1 @@
+"""Problems, schedules, their files and the simulator: plain data, with no torch."""

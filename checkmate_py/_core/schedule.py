@@ -1,0 +1,205 @@
+"""A solution together with what it was planned for, and its file format. See docs/formats.md."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from .budget import format_bytes, format_seconds
+from .errors import CheckmateError, InvalidSchedule
+from .fields import Fields, read_as
+from .files import PathLike, write_data
+from .problem import Problem, Step, problem_from_data, problem_to_data
+from .simulator import simulate
+from .solution import Solution, check_solution, solution_from_data, solution_to_data, steps_from_data
+
+FORMAT = "checkmate-schedule"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A tensor argument of the model. `name` is its place in the call, such as `args[0]`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{self.dtype}"
+
+    def covers(self, other: "InputSpec") -> bool:
+        alike = self.dtype == other.dtype and len(self.shape) == len(other.shape)
+        return alike and all(ours >= theirs for ours, theirs in zip(self.shape, other.shape, strict=True))
+
+
+@dataclass(frozen=True, repr=False)
+class Schedule:
+    """How one model's training step runs within a budget. Every figure is predicted from measured ops."""
+
+    problem: Problem
+    solution: Solution
+    fingerprint: str
+    weights_digest: str
+    device_type: str
+    inputs: tuple[InputSpec, ...]
+    exact: bool
+    reserve_bytes: int
+    eager_peak_bytes: int
+    eager_time_s: float
+    rewrites: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    safe_steps: tuple[Step, ...] = ()  # run instead, if `steps` would divide by a norm's scale that is near zero
+    drop_logits: bool = False
+    arena: bool = False
+    eager_memory: tuple[tuple[float, int], ...] = ()  # the time and the bytes of each of eager's steps
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.solution.steps
+
+    @property
+    def step_lists(self) -> tuple[tuple[Step, ...], ...]:
+        """The steps and, if there are any, the safe steps."""
+        return (self.steps, self.safe_steps) if self.safe_steps else (self.steps,)
+
+    @property
+    def budget_bytes(self) -> int:
+        """The whole budget, the reserve included."""
+        return self.solution.budget_bytes + self.reserve_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.solution.peak_bytes
+
+    @property
+    def time_s(self) -> float:
+        return self.solution.time
+
+    @property
+    def recomputed(self) -> int:
+        """How many steps repeat an op that has already run."""
+        return len(self.steps) - len({op for op, _ in self.steps})
+
+    def save(self, path: PathLike) -> None:
+        """Write a .pkl or .json file, atomically."""
+        check_schedule_name(path)
+        check_schedule(self)
+        write_data(path, schedule_to_data(self))
+
+    def __repr__(self) -> str:
+        return f"<Schedule for {self.problem.name!r}: {len(self.steps)} steps, peak {format_bytes(self.peak_bytes)}>"
+
+    def __str__(self) -> str:
+        title, rows = summary(self)
+        return "\n".join([title, *(f"  {label:10}{text}" for label, text in rows.items())])
+
+    def _repr_html_(self) -> str:
+        title, rows = summary(self)
+        cells = (
+            f'<tr><th>{label}</th><td style="text-align:left">{escape(text)}</td></tr>' for label, text in rows.items()
+        )
+        return f"<table><caption>{escape(title)}</caption>{''.join(cells)}</table>"
+
+
+def load(path: PathLike) -> Schedule:
+    """Read a schedule from a .pkl or .json file, and replay it. No code in the file is ever run."""
+    return read_as(path, schedule_from_data)
+
+
+def check_schedule(schedule: Schedule) -> None:
+    check_solution(schedule.problem, schedule.solution)
+    safe = schedule.safe_steps and simulate(schedule.problem, schedule.safe_steps)
+    if safe and safe.peak_bytes > schedule.solution.budget_bytes:
+        raise InvalidSchedule(f"The safe steps need {safe.peak_bytes} bytes, over the budget. Plan again.")
+
+
+def check_schedule_name(path: PathLike) -> None:
+    if Path(str(path)).suffix.lower() not in (".pkl", ".json"):
+        raise CheckmateError(f"Cannot tell the format of {path}. End the name in .pkl or .json.")
+
+
+def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "fingerprint": schedule.fingerprint,
+        "weights_digest": schedule.weights_digest,
+        "device_type": schedule.device_type,
+        "inputs": [{"name": i.name, "shape": list(i.shape), "dtype": i.dtype} for i in schedule.inputs],
+        "exact": schedule.exact,
+        "reserve": schedule.reserve_bytes,
+        "eager_peak": schedule.eager_peak_bytes,
+        "eager_time": schedule.eager_time_s,
+        "drop_logits": schedule.drop_logits,
+        "arena": schedule.arena,
+        "eager_memory": [{"time": time_s, "bytes": nbytes} for time_s, nbytes in schedule.eager_memory],
+        "rewrites": {name: list(sites) for name, sites in schedule.rewrites.items()},
+        "safe_steps": [list(step) for step in schedule.safe_steps],
+        **solution_to_data(schedule.solution),
+        "problem": problem_to_data(schedule.problem),
+    }
+
+
+def schedule_from_data(data: Any) -> Schedule:
+    fields = Fields(data, "The schedule")
+    fields.check_format(FORMAT, VERSION)
+    inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
+    eager_steps = [Fields(item, "A step of 'eager_memory'") for item in fields.items("eager_memory", [])]
+    rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
+    schedule = Schedule(
+        problem=problem_from_data(fields.get("problem")),
+        solution=solution_from_data(fields),
+        fingerprint=fields.text("fingerprint"),
+        weights_digest=fields.text("weights_digest"),
+        device_type=fields.text("device_type"),
+        inputs=tuple(InputSpec(i.text("name"), i.counts("shape"), i.text("dtype")) for i in inputs),
+        exact=fields.flag("exact"),
+        reserve_bytes=fields.count("reserve"),
+        eager_peak_bytes=fields.count("eager_peak"),
+        eager_time_s=fields.figure("eager_time"),
+        rewrites={name: rewrites.names(name) for name in rewrites.data},
+        safe_steps=steps_from_data(fields.items("safe_steps", [])),
+        drop_logits=fields.flag("drop_logits"),
+        arena=fields.flag("arena"),
+        eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),
+    )
+    check_schedule(schedule)
+    return schedule
+
+
+def summary(schedule: Schedule) -> tuple[str, dict[str, str]]:
+    solution = schedule.solution
+    share = schedule.peak_bytes / (schedule.eager_peak_bytes or 1)
+    overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
+    reserve = f", of which {format_bytes(schedule.reserve_bytes)} is reserved" if schedule.reserve_bytes else ""
+    rows = {
+        "inputs": ", ".join(map(str, schedule.inputs)) or "none",
+        "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}",
+        "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {format_seconds(schedule.eager_time_s)}"
+        " (predicted)",
+        "planned": f"peak {format_bytes(schedule.peak_bytes)}, step {format_seconds(schedule.time_s)} (predicted)",
+        "overhead": f"{overhead:+.1%} time for {share:.1%} of the memory",
+        "bound": f"{format_seconds(solution.lower_bound)}, a gap of {solution.gap:.1%}"
+        f" ({solution.solver}: {solution.status})",
+        "changed": _changes(schedule),
+        "results": "bit for bit as eager's" if schedule.exact else "as eager's, to rounding",
+    }
+    title = f"Schedule for {schedule.problem.name} on {schedule.problem.device or schedule.device_type}"
+    return title, rows
+
+
+def _changes(schedule: Schedule) -> str:
+    variants = {(op.name, variant.name): variant for op in schedule.problem.ops for variant in op.variants}
+    ran = [variants[step] for step in schedule.steps]
+    in_place = sum(1 for v in ran if v.overwrites and v.family != "boundary")
+    families = Counter(v.family for v in ran if v.family not in ("", "boundary", "in-place"))
+    text = f"{schedule.recomputed} of {len(ran)} steps recompute, {in_place} run in place"
+    if families:
+        text += "; other variants: " + ", ".join(f"{count} {family}" for family, count in families.most_common())
+    if "fold" in schedule.rewrites:
+        text += "; norms are folded"
+    if "layout" in schedule.rewrites:
+        text += f"; {len(schedule.rewrites['layout'])} ops are channels-last"
+    return text

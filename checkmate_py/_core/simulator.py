@@ -1,0 +1,94 @@
+"""Replays steps against a problem. It is the source of every reported peak and time.
+
+It follows buffers as an allocator would, and shares no code with the solvers' accounting.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from .errors import InvalidSchedule, brief
+from .problem import Problem, Variant
+
+
+@dataclass
+class Buffer:
+    value: str
+    first_step: int
+    last_step: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What a schedule costs. `time` is in the problem's unit; `memory_bytes` and `times` have one entry a step."""
+
+    peak_bytes: int
+    time: float
+    memory_bytes: tuple[int, ...] = field(repr=False)
+    held_at_peak: tuple[str, ...] = field(repr=False)
+    times: tuple[float, ...] = field(repr=False)
+
+    @property
+    def peak_step(self) -> int:
+        return self.memory_bytes.index(self.peak_bytes)
+
+
+def simulate(problem: Problem, steps: Iterable[Sequence[str]]) -> Replay:
+    """The cost of `steps`, pairs of an op's and a variant's name. Raises a CheckmateError if they are not valid."""
+    variants = _look_up(problem, steps)
+    buffers = _buffers(problem, variants)
+    change = [0] * (len(variants) + 1)
+    for buffer in buffers:
+        change[buffer.first_step] += problem.values[buffer.value]
+        change[buffer.last_step + 1] -= problem.values[buffer.value]
+    held, memory = 0, []
+    for at, variant in enumerate(variants):
+        held += change[at]
+        reused = problem.values[variant.overwrites] if variant.overwrites else 0
+        memory.append(held + variant.workspace - reused)
+    peak = max(memory, default=0)
+    at = memory.index(peak) if memory else 0
+    at_peak = tuple(buffer.value for buffer in buffers if buffer.first_step <= at <= buffer.last_step)
+    times = tuple(variant.time for variant in variants)
+    return Replay(peak, sum(times), tuple(memory), at_peak, times)
+
+
+def buffers_of(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Buffer]:
+    """One for each time that a value is made, in order."""
+    return _buffers(problem, _look_up(problem, steps))
+
+
+def _look_up(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Variant]:
+    known = {(op.name, variant.name): variant for op in problem.ops for variant in op.variants}
+    variants, runs = [], Counter[str]()
+    for at, (name, variant_name) in enumerate(steps):
+        if (name, variant_name) not in known:
+            raise InvalidSchedule(f"Step {at}: there is no op {brief(name)} with a variant {brief(variant_name)}.")
+        variants.append(known[name, variant_name])
+        runs[name] += 1
+    for op in problem.ops:
+        if op.once and runs[op.name] > 1:
+            raise InvalidSchedule(f"Op {brief(op.name)} may run only once, and runs {runs[op.name]} times.")
+        if not op.optional and not runs[op.name]:
+            raise InvalidSchedule(f"Op {brief(op.name)} never runs.")
+    return variants
+
+
+def _buffers(problem: Problem, variants: list[Variant]) -> list[Buffer]:
+    buffers: list[Buffer] = []
+    current: dict[str, Buffer] = {}
+    for at, variant in enumerate(variants):
+        for value in variant.inputs:
+            if value not in current:
+                raise InvalidSchedule(f"Step {at} reads {brief(value)}, which is not made yet or was overwritten.")
+            current[value].last_step = at
+        if variant.overwrites:
+            del current[variant.overwrites]
+        for value in variant.outputs:
+            current[value] = Buffer(value, at, at)
+            buffers.append(current[value])
+    for value in problem.results:
+        if value not in current:
+            raise InvalidSchedule(f"The result {brief(value)} is not there at the end.")
+        current[value].last_step = len(variants) - 1
+    return buffers

@@ -1,0 +1,88 @@
+"""A solver's answer, after the simulator has replayed it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .errors import InvalidSchedule, brief
+from .fields import Fields
+from .files import PathLike, write_data
+from .problem import Problem, Step
+from .simulator import simulate
+
+OPTIMAL = "optimal"
+RESTRICTED = "restricted-optimal"
+FEASIBLE = "feasible"
+INFEASIBLE = "infeasible"
+NOT_FOUND = "not-found"
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Steps that fit a budget. Times are predicted, in the problem's unit.
+
+    No valid schedule within the budget, in any order, takes less than `lower_bound`. A fixed-order program's
+    own bound, which holds only within its search space, is `restricted_bound`.
+    """
+
+    steps: tuple[Step, ...] = field(repr=False)
+    budget_bytes: int
+    peak_bytes: int
+    time: float
+    status: str
+    lower_bound: float
+    solver: str
+    restricted_bound: float | None = None
+
+    @property
+    def gap(self) -> float:
+        """The largest share of the time that a better schedule could save."""
+        return max(1 - self.lower_bound / self.time, 0.0) if self.time else 0.0
+
+    def save(self, path: PathLike) -> None:
+        """Write the steps and their figures as JSON, atomically."""
+        write_data(path, solution_to_data(self))
+
+
+def solution_to_data(solution: Solution) -> dict[str, Any]:
+    return {
+        "solver": solution.solver,
+        "status": solution.status,
+        "budget": solution.budget_bytes,
+        "peak": solution.peak_bytes,
+        "time": solution.time,
+        "lower_bound": solution.lower_bound,
+        "restricted_bound": solution.restricted_bound,
+        "steps": [list(step) for step in solution.steps],
+    }
+
+
+def steps_from_data(steps: list[Any]) -> tuple[Step, ...]:
+    for at, step in enumerate(steps):
+        if not (isinstance(step, list) and len(step) == 2 and all(isinstance(name, str) for name in step)):
+            raise InvalidSchedule(f"Step {at} must be an op's name and a variant's name, found {brief(step)}.")
+    return tuple((op, variant) for op, variant in steps)
+
+
+def solution_from_data(fields: Fields) -> Solution:
+    return Solution(
+        steps=steps_from_data(fields.items("steps")),
+        budget_bytes=fields.count("budget"),
+        peak_bytes=fields.count("peak"),
+        time=fields.figure("time"),
+        status=fields.text("status"),
+        lower_bound=fields.figure("lower_bound"),
+        solver=fields.text("solver"),
+        restricted_bound=None if fields.get("restricted_bound", None) is None else fields.figure("restricted_bound"),
+    )
+
+
+def check_solution(problem: Problem, solution: Solution) -> None:
+    """Refuse steps that are not valid, that pass their budget, or whose stated figures are not their own."""
+    replay = simulate(problem, solution.steps)
+    if replay.peak_bytes > solution.budget_bytes:
+        raise InvalidSchedule(f"The steps need {replay.peak_bytes} bytes, over the budget of {solution.budget_bytes}.")
+    if replay.peak_bytes != solution.peak_bytes or abs(replay.time - solution.time) > 1e-6 * replay.time:
+        raise InvalidSchedule(
+            f"The stated peak and time ({solution.peak_bytes}, {solution.time:g}) are not those of the steps "
+            f"({replay.peak_bytes}, {replay.time:g}). Solve again."
+        )

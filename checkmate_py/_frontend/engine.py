@@ -1,0 +1,35 @@
+"""All that the rest of the front end knows of how a module is captured and run."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from torch import nn
+
+from .._capture import is_capturing as is_capturing
+from .._core.schedule import Schedule
+from .._planning.captured import Call
+from .._planning.planner import Planner
+from .traced import TracedEngine
+
+
+class Engine(Protocol):
+    """Runs one module's `forward` by the schedules of its planner. It holds nothing that a copy or a file needs."""
+
+    schedule: Schedule | None
+    """That of the latest call."""
+
+    def run(self, call: Call) -> Any:
+        """What `forward` returns. Backward from it stays within the budget too."""
+
+    def prepare(self, call: Call) -> None:
+        """Plan for the call, and leave it unmade."""
+
+    def listings(self) -> list[str]:
+        """What it runs for each graph and shape that it has met, for reading."""
+
+    def release(self) -> None:
+        """Let go of the memory that it keeps between steps."""
+
+
+def start_engine(module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> Engine:
+    return TracedEngine(module, forward, planner, is_frozen)

@@ -1,0 +1,85 @@
+"""What stands in for a module's `forward` once it is optimized."""
+
+import copy
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._planning.captured import Call
+from .._planning.planner import Planner, planner_from_data, planner_to_data
+from .engine import Engine, is_capturing, start_engine
+
+
+class PlannedForward:
+    """`own_forward` is what the module had as an instance attribute before, if anything.
+
+    Saved models name this class. See `_old_paths` before moving it.
+    """
+
+    is_frozen = False
+
+    def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
+        self.module, self.planner, self.own_forward = module, planner, own_forward
+        self.engine: Engine | None = None  # until the first call, a framework may still change the module
+        self.is_bypassed = False
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own_forward or types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        """Frameworks read these from `model.forward`."""
+        if name in ("__name__", "__qualname__", "__code__", "__annotations__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The schedules are stored as plain data. A loaded model starts an engine of its own."""
+        return {"module": self.module, "planner": planner_to_data(self.planner), "own_forward": self.own_forward}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        PlannedForward.__init__(self, state["module"], planner_from_data(state["planner"]), state["own_forward"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedForward":
+        planner = self.planner.copy()
+        return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or self.is_bypassed or (torch.compiler.is_compiling() and is_capturing()):
+            if self.own_forward is not None:
+                return self.own_forward(*args, **kwargs)
+            return type(self.module).forward(self.module, *args, **kwargs)
+        return self._run((args, kwargs))
+
+    @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
+    def _run(self, call: Call) -> Any:
+        return self._started().run(call)
+
+    def _started(self) -> Engine:
+        if self.engine is None:
+            self.engine = start_engine(self.module, self.__wrapped__, self.planner, self.is_frozen)
+        return self.engine
+
+
+def planned_forwards(model: nn.Module) -> list[PlannedForward]:
+    """Those of the model and its submodules, also beneath a framework's wrappers."""
+    found = []
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        while forward is not None and not isinstance(forward, PlannedForward):
+            forward = getattr(forward, "__wrapped__", None)
+        if forward is not None:
+            found.append(forward)
+    return found
+
+
+def engines(model: nn.Module) -> list[Engine]:
+    return [forward.engine for forward in planned_forwards(model) if forward.engine]

@@ -1,0 +1,121 @@
+"""The engine that traces `forward` whole with Dynamo, and runs its schedule as generated code."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._capture import Capture, Trace, check_traceable
+from .._core.errors import CheckmateError
+from .._core.problem import Step
+from .._core.schedule import Schedule
+from .._execute import Arena, Program, run_step
+from .._graph import Ref
+from .._planning.captured import Call, CapturedCall
+from .._planning.planner import Planner
+from .._sharing.arena import plan_arena
+from .._torch import private
+
+_MOST_SHAPES = 512  # whose programs are kept
+_UNCHECKED_ON = {"cuda"}  # where the host's time counts, layouts that were measured are not checked at every step
+
+
+class _Ready(NamedTuple):
+    """The first of `programs` that may run with the weights as they are is the one that does."""
+
+    programs: list[Program]
+    returned: list[Any]
+    schedule: Schedule
+
+
+def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
+    def without_logits(*args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if isinstance(output, Mapping) and output.get("loss") is not None:
+            rest: Any = {key: item for key, item in output.items() if key != "logits"}
+            return type(output)(**rest)
+        return output
+
+    return without_logits if drop_logits else forward
+
+
+class TracedEngine:
+    def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
+        check_traceable(module)
+        self.schedule: Schedule | None = None
+        self._module, self._planner, self._arena = module, planner, Arena()
+        self._capture = Capture(traced_forward(forward, planner.options.drop_logits), type(module).__name__, is_frozen)
+        self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
+
+    def run(self, call: Call) -> Any:
+        return self._capture(partial(self._run, call), *call)
+
+    def prepare(self, call: Call) -> None:
+        self._capture.peek(partial(self._ready, call), *call)
+
+    def listings(self) -> list[str]:
+        return [program.listing() for ready in self._programs.values() for program in ready.programs]
+
+    def release(self) -> None:
+        self._arena.clear()
+
+    def _ready(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
+        key = trace, trace.sizes(arguments)
+        ready = self._programs.pop(key, None) or self._build(call, trace, arguments)
+        self._programs[key], self.schedule = ready, ready.schedule
+        if len(self._programs) > _MOST_SHAPES:
+            del self._programs[next(iter(self._programs))]
+        return ready
+
+    def _run(self, call: Call, trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
+        ready = self._ready(call, trace, arguments)
+        programs, returned, inputs = ready.programs, ready.returned, [*arguments, *trace.constants]
+        _check_not_aliased(trace, arguments)
+        program = next((program for program in programs if program.may_run(inputs)), None)
+        if program is None:
+            raise CheckmateError(
+                "The schedule divides by a norm's scale that is now near zero, and has no safe steps. Plan again."
+            )
+        with private.modes_put_back(modes):
+            outputs = iter(run_step(program, inputs, self._arena))
+        return [next(outputs) if isinstance(item, Ref) else item for item in returned]
+
+    def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
+        options = self._planner.options
+        captured = CapturedCall.of(type(self._module).__name__, trace, arguments, call, options.exact, options.arena)
+        self._arena.clear()
+        kind = captured.graph.device.type
+        autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
+        flags = (*(m.training for m in self._module.modules()), *(p.requires_grad for p in self._module.parameters()))
+        schedule = self._planner.schedule_for(captured, (kind, autocast, flags))
+        return _Ready(
+            [_program(captured, schedule, steps) for steps in schedule.step_lists], captured.returned, schedule
+        )
+
+
+def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:
+    graph = captured.rewritten(schedule.rewrites)
+    if not captured.arena:
+        return Program(graph, steps, captured.conforming(schedule) if graph.device.type in _UNCHECKED_ON else ())
+    variants = {(node.name, variant.name): variant for node in graph.nodes for variant in node.variants}
+
+    def can_place(at: int, value: str) -> bool:
+        return any(new.name == value for _, new in variants[steps[at]].updates)
+
+    plan = plan_arena(captured.problem_of(schedule), steps, schedule.solution.budget_bytes, can_place)
+    return Program(graph, steps, (), plan.nbytes, plan.offsets)
+
+
+def _check_not_aliased(trace: Trace, arguments: Sequence[Any]) -> None:
+    """The trace gives each input its own storage, which matters only for those that the model writes."""
+    if not trace.written:
+        return
+    storages = private.storage_keys(arguments)
+    written = {storages[source] for source in trace.written if source < len(arguments)}
+    if sum(key in written for key in storages) > len(written):
+        raise CheckmateError(
+            "The model changes a buffer or an input in place that shares its memory with another. "
+            "Give each its own memory with clone(), or call optimize on a submodule."
+        )

@@ -1,0 +1,98 @@
+"""Holds a planned model against eager on the user's own inputs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._core.budget import format_bytes
+from .._core.errors import CheckmateError
+from .._measure.agreement import Reference, describe_drift
+from .._measure.trainee import Trainee
+from .._torch.device import is_out_of_memory
+from .api import read_call
+from .planned import engines, planned_forwards
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What `verify` measured. It is true if it found no fault.
+
+    `drift` is the worst difference from eager over what rounding explains, in the tensor `worst`: 0 is bit for
+    bit, and above 1 is a fault. It and `eager_peak_bytes` are None if the eager step did not fit in memory.
+    `budget_bytes` is None if only submodules are planned, because their budgets do not bound the whole step.
+    """
+
+    peak_bytes: int
+    budget_bytes: int | None
+    eager_peak_bytes: int | None = None
+    drift: float | None = None
+    worst: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return (self.drift or 0) <= 1 and self.peak_bytes <= (self.budget_bytes or self.peak_bytes)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def memory(self) -> str:
+        peak = f"peak     {format_bytes(self.peak_bytes)} (measured)"
+        if self.budget_bytes is not None:
+            side = "within" if self.peak_bytes <= self.budget_bytes else "OVER"
+            peak += f", {side} the budget of {format_bytes(self.budget_bytes)}"
+        return peak
+
+    def __str__(self) -> str:
+        peak = self.memory
+        if self.drift is None or self.eager_peak_bytes is None:
+            return f"{peak}\nresults  not compared: the eager step does not fit in memory. Verify a smaller batch too."
+        share = self.peak_bytes / max(self.eager_peak_bytes, 1)
+        eager = f"eager    {format_bytes(self.eager_peak_bytes)} (measured), so memory x{share:.2f}"
+        return f"{peak}\n{eager}\nresults  {describe_drift(self.drift, self.worst)}"
+
+
+def verify(
+    model: nn.Module, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
+) -> Verdict:
+    """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generator with eager's.
+
+    The model, its gradients, the inputs and the generators are left as they were.
+    """
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    call, forwards = read_call(model, args, kwargs), planned_forwards(model)
+    if not forwards:
+        raise CheckmateError(f"{type(model).__name__} has no plan to verify. Call checkmate_py.optimize on it first.")
+    trainee = Trainee(model, *call)
+    ours = trainee.outcome()
+    for engine in engines(model):
+        engine.release()  # so that what it keeps between steps is counted
+    peak_bytes = trainee.peak_bytes()
+    own = forwards[0].engine if forwards[0].module is model else None
+    budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
+    try:
+        with as_eager(model):
+            eager_peak_bytes = trainee.peak_bytes()
+            reference = Reference(trainee)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return Verdict(peak_bytes, budget_bytes)
+    return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, *reference.drift(ours))
+
+
+@contextlib.contextmanager
+def as_eager(model: nn.Module) -> Iterator[None]:
+    forwards = planned_forwards(model)
+    for forward in forwards:
+        forward.is_bypassed = True
+    try:
+        yield
+    finally:
+        for forward in forwards:
+            forward.is_bypassed = False

@@ -1,0 +1,98 @@
+"""From a graph and its measurements to the torch-free Problem."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from .._core.errors import OpTooLarge
+from .._core.problem import Op, Problem, Step, Variant
+from .._core.progress import progress_bar
+from .._graph import Graph, GraphVariant, Node, Value
+from .._torch.device import hardware
+from .profile import CLEAR_WIN, Measurement, Profiler
+
+_SMALL_WORKSPACE = 1 / 8  # of the largest value
+_LARGE_BYTES = 2**23  # with no value this large, every variant is quick to measure
+# Room for a scalar loss and its gradient, which a caller makes outside the model.
+_SCALARS, _SCALAR_BYTES = 2, 8
+
+
+def build_problem(
+    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, estimate: bool = False
+) -> Problem:
+    """With `only`, just those variants are measured, and for memory alone: enough to check a schedule.
+
+    A budget must hold whatever blocks the allocator has cached, so sizes are padded with the most that it can add.
+    For an `estimate` they are the likely ones, and an op that is too large to measure is taken to cost nothing more.
+    """
+    builder = _Builder(graph, profiler, only is None, estimate)
+    ops = []
+    with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
+        for node in graph.nodes:
+            variants = [
+                variant
+                for variant in node.variants
+                if (not variant.spare if only is None else (node.name, variant.name) in only)
+            ]
+            measured = builder.measured(node, variants) if variants else ()
+            if only is None and not measured and not node.optional:
+                raise OpTooLarge(
+                    f"{node.name}{f' in {node.module}' if node.module else ''} does not fit in the device's memory "
+                    "even on its own. Use a smaller batch, or free some memory."
+                )
+            if measured or not node.optional:
+                ops.append(Op(node.name, measured, node.once, node.optional, node.kind, node.module))
+            bar.update()
+    values = {value.name: builder.size(value) for node in graph.nodes for value in node.variants[0].outputs}
+    results = tuple(value.name for value in graph.results)
+    return Problem(name, values, results, tuple(ops), hardware(graph.device).name())
+
+
+class _Builder:
+    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, estimate: bool) -> None:
+        self.graph, self.profiler, self.timed, self.estimate = graph, profiler, timed, estimate
+        self.counted = profiler.rounding.least if estimate else profiler.rounding.most
+        self.largest_bytes = max(
+            (value.nbytes for node in graph.nodes for value in node.variants[0].outputs), default=0
+        )
+
+    def size(self, value: Value) -> int:
+        layout = self.profiler.real_layouts.get(value, value.layout)
+        return self.counted(layout.nbytes) if layout and layout.device == self.graph.device else 0
+
+    def measured(self, node: Node, variants: list[GraphVariant]) -> tuple[Variant, ...]:
+        if node is self.graph.boundary:
+            # An incoming gradient with other strides than the trace's is copied.
+            twice = 2 * sum(map(self.size, variants[0].outputs))
+            measured: list[Measurement | None] = [Measurement(twice, twice)]
+        else:
+            variants = self._worth_measuring(node, variants)
+            measured = self.profiler.measure(self.graph, node, variants, self.timed)
+        if self.estimate:
+            measured = [m or Measurement() for m in measured]
+        found = [self._with_cost(variant, m) for variant, m in zip(variants, measured, strict=True) if m is not None]
+        return tuple(_without_noise(each, found[0]) for each in found)
+
+    def _worth_measuring(self, node: Node, variants: list[GraphVariant]) -> list[GraphVariant]:
+        """Variants that only bound the workspace are left out where another needs next to none."""
+        usual = [variant for variant in variants if not variant.frugal]
+        if not self.timed or len(usual) == len(variants) or self.largest_bytes < _LARGE_BYTES:
+            return variants
+        found = zip(usual, self.profiler.measure(self.graph, node, usual), strict=True)
+        small = any(m and self._with_cost(v, m).workspace <= _SMALL_WORKSPACE * self.largest_bytes for v, m in found)
+        return usual if small else variants
+
+    def _with_cost(self, variant: GraphVariant, measurement: Measurement) -> Variant:
+        new_bytes = sum(map(self.size, variant.outputs)) - (self.size(variant.overwrites) if variant.overwrites else 0)
+        workspace = max((measurement.peak_bytes if self.estimate else measurement.padded_bytes) - new_bytes, 0)
+        workspace += _SCALARS * self.counted(_SCALAR_BYTES)
+        if variant.generator_state is not None:
+            workspace += self.size(variant.generator_state)  # a replay sets the present state aside
+        inputs, outputs = (tuple(value.name for value in values) for values in (variant.inputs, variant.outputs))
+        overwrites = variant.overwrites.name if variant.overwrites else None
+        return Variant(variant.name, inputs, outputs, measurement.time_s or 0.0, workspace, overwrites, variant.family)
+
+
+def _without_noise(variant: Variant, eager: Variant) -> Variant:
+    if eager.time * (1 - CLEAR_WIN) < variant.time < eager.time:
+        return replace(variant, time=eager.time)
+    return variant

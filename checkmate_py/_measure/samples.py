@@ -1,0 +1,113 @@
+"""The tensors that an op is measured on, without running the step.
+
+Weights and inputs are the real ones. Activations are noise. Indices, offsets and masks are computed by as much of
+forward as leads to them, because a wrong one can trip an assert that kills the CUDA context, or make an op look free.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._execute.codegen import standalone
+from .._graph import Graph, GraphVariant, Layout, Node, Value
+from .._torch import private
+from .._torch.ops import is_pointwise
+
+_NOISE_BLOCK = 65_521
+_SMALL_BYTES = 2**20
+# Ops that cost the same on any integers, and ops whose notes to their backward are valid whatever the activations.
+_TAKE_ANY = {"_to_copy", "all", "any", "cat", "clone", "copy_", "native_dropout_backward", "sum"}
+_MAKE_NOTES = ("attention", "batch_norm", "dropout", "max_pool")
+
+
+class Samples:
+    """`arguments` are the graph's inputs. `real_layouts` has the outputs that are not as the trace has them."""
+
+    def __init__(self, arguments: Sequence[Any], real_layouts: Mapping[Value, Layout]) -> None:
+        self._arguments, self._real_layouts = arguments, real_layouts
+        self._generator = torch.Generator().manual_seed(0)
+
+    def computed(
+        self, graph: Graph, node: Node, variants: Sequence[GraphVariant], everything: bool
+    ) -> dict[Value, Tensor]:
+        """What the variants read that cannot be made up or, with `everything`, all that they read."""
+        read = {value for variant in variants for value in variant.operands if value.source is None}
+        wanted = read if everything else set() if _takes_any(node) else {v for v in read if v.is_discrete}
+        makers = _makers(graph, wanted, everything) if wanted else []
+        last_read = {value: at for at, variant in enumerate(makers) for value in variant.reads}
+        known: dict[Value, Tensor] = {}
+        for at, variant in enumerate(makers):
+            # An in-place op works on a copy, since its input may be wanted too.
+            made = standalone(replace(variant, overwrites=None))(*self.operands(graph, variant, known))
+            known.update(zip((value for value in variant.outputs if value.layout), made, strict=True))
+            known = {value: t for value, t in known.items() if value in wanted or last_read.get(value, 0) > at}
+            del made
+        return known
+
+    def operands(
+        self, graph: Graph, variant: GraphVariant, known: dict[Value, Tensor]
+    ) -> tuple[dict[int, Tensor], list[Tensor]]:
+        """The arguments of the variant as a `standalone` function. What `known` lacks is added to it."""
+        for value in variant.reads:
+            if value.layout and value not in known:
+                known[value] = self._make_up(value) if value.source is None else self._input(graph, value.source)
+        sources = {value.source: known[value] for value in variant.reads if value.source is not None}
+        return sources, [known[value] for value in variant.inputs if value.layout]
+
+    def _input(self, graph: Graph, source: int) -> Tensor:
+        """Small ones are all copied, because some ops write to their statistics without saying so."""
+        tensor = self._arguments[source].detach()
+        layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        if source not in graph.written and layout.nbytes > _SMALL_BYTES:
+            return tensor
+        span = tensor.as_strided((layout.nbytes // layout.dtype.itemsize,), (1,))
+        return span.clone().as_strided(layout.size, layout.stride)
+
+    def _make_up(self, value: Value) -> Tensor:
+        """Floats lie inside (0, 1), where probabilities, logarithms and roots are all defined. Integers are one."""
+        layout = self._real_layouts.get(value, value.whole.layout)
+        flat = torch.empty(layout.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=layout.device)
+        if layout.dtype.is_floating_point or layout.dtype.is_complex or layout.dtype == torch.bool:
+            noise = torch.rand(min(len(flat), _NOISE_BLOCK) or 1, generator=self._generator, device="cpu") * 0.8 + 0.1
+            block = (noise > 0.5 if layout.dtype == torch.bool else noise).to(layout.device, layout.dtype)
+            whole = len(flat) - len(flat) % len(block)
+            flat[:whole].view(-1, len(block)).copy_(block)
+            flat[whole:].copy_(block[: len(flat) - whole])
+        else:
+            flat.fill_(1)
+        return flat.as_strided(layout.size, layout.stride)
+
+
+def _aten_name(variant: GraphVariant) -> str:
+    op = variant.function
+    return private.op_name(op) if isinstance(op, private.OpOverload) and op.namespace == "aten" else ""
+
+
+def _takes_any(node: Node) -> bool:
+    variant = node.variants[0]
+    name = _aten_name(variant)
+    return (
+        node.optional or variant.function is None or name in _TAKE_ANY or bool(name and is_pointwise(variant.function))
+    )
+
+
+def _makers(graph: Graph, wanted: Collection[Value], everything: bool) -> list[GraphVariant]:
+    """The variants that lead to `wanted`, writes to the graph's inputs included. Gradients are left to be made up."""
+    needed, makers = set(wanted), []
+    for node in reversed(graph.nodes):
+        variant = node.variants[0]
+        made = needed.intersection(variant.outputs)
+        discrete = [value.is_discrete for value in made]
+        is_gradient = node.kind == "backward" and node.once and not any(discrete)
+        if not made or node.optional or node is graph.boundary or (is_gradient and not everything):
+            continue
+        takes_noise = not everything and all(discrete) and any(part in _aten_name(variant) for part in _MAKE_NOTES)
+        needed -= made
+        needed.update(value for value in variant.operands if value.is_discrete or not takes_noise)
+        if graph.written.intersection(value.source for value in variant.reads):
+            needed.update(variant.waits_for)
+        makers.append(variant)
+    return makers[::-1]

@@ -1,0 +1,152 @@
+"""One call of a model, captured at one shape, and the graphs and problems that come from it."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .._capture import Trace, lower
+from .._core import disk_cache
+from .._core.errors import InvalidSchedule
+from .._core.problem import Problem, Step
+from .._core.schedule import InputSpec, Schedule
+from .._core.simulator import simulate
+from .._graph import Graph
+from .._measure.extract import build_problem
+from .._measure.profile import Profiler
+from .._rewrites import FOLD, Rewrites, rewrite
+from .._solvers import eager_cost
+from .._torch import private
+from .._torch.device import hardware
+from .._variants import split_nodes, use_out_kernels, with_variants
+from .outline import same_model
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+"""The args and kwargs that a model is called with."""
+
+# Profiles taken side by side would spoil each other, and they borrow the global generator.
+one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class CapturedCall:
+    """`graph` is eager's, without variants or rewrites. `folded` is the same step with norms folded, if any are.
+
+    `arguments` are the graphs' inputs, on which their ops are measured.
+    """
+
+    name: str
+    graph: Graph
+    folded: Graph | None
+    returned: list[Any]
+    inputs: tuple[InputSpec, ...]
+    weights_digest: str
+    arguments: Sequence[Any]
+    exact: bool
+    arena: bool
+    _graphs: dict[str, Graph] = field(default_factory=dict)
+    _problems: dict[str, Problem] = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        name: str,
+        trace: Trace,
+        arguments: Sequence[Any],
+        call: Call,
+        exact: bool = False,
+        arena: bool = False,
+    ) -> "CapturedCall":
+        bound = [each.bind(trace.sizes(arguments)) for each in (trace, trace.folded) if each]
+        graph, *folded = (
+            lower(each, [a if isinstance(a, torch.Tensor) else None for a in arguments]) for each in bound
+        )
+        hardware(graph.device)
+        for each in (graph, *folded):
+            split_nodes(each)
+        specs = tuple(
+            InputSpec(f"{part}{private.keystr(path)}", tuple(leaf.shape), str(leaf.dtype).removeprefix("torch."))
+            for part, tree in (("args", call[0]), ("kwargs", dict(sorted(call[1].items()))))
+            for path, leaf in private.tree_flatten_with_path(tree)[0]
+            if isinstance(leaf, torch.Tensor)
+        )
+        weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
+        digest = disk_cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
+        inputs = [*arguments, *trace.constants]
+        return CapturedCall(
+            name, graph, next(iter(folded), None), bound[0].returned, specs, digest, inputs, exact, arena
+        )
+
+    @cached_property
+    def profiler(self) -> Profiler:
+        return Profiler(self.graph.device, self.arguments)
+
+    @cached_property
+    def eager_problem(self) -> Problem:
+        """Eager's ops alone, with the sizes that the allocator usually counts."""
+        return self._timed(self.graph, estimate=True)
+
+    def _timed(self, graph: Graph, estimate: bool = False) -> Problem:
+        with one_at_a_time:
+            try:
+                return build_problem(graph, self.name, self.profiler, estimate=estimate)
+            finally:
+                self.profiler.tidy()
+
+    def rewritten(self, rewrites: Rewrites) -> Graph:
+        """The graph with these rewrites, and its variants."""
+        key = disk_cache.digest(dict(rewrites))
+        if key not in self._graphs:
+            self._graphs[key] = with_variants(
+                rewrite((FOLD in rewrites and self.folded) or self.graph, rewrites), self.exact
+            )
+            if self.arena:
+                use_out_kernels(self._graphs[key])
+        return self._graphs[key]
+
+    def problem(self, rewrites: Rewrites) -> Problem:
+        key = disk_cache.digest(dict(rewrites))
+        with one_at_a_time:
+            if key not in self._problems:
+                problem = self._timed(self.rewritten(rewrites))
+                if self.profiler.rounding.slack:
+                    problem = replace(problem, eager_peak_bytes=eager_cost(self.eager_problem).peak_bytes)
+                self._problems[key] = problem
+        return self._problems[key]
+
+    def has_graph_of(self, schedule: Schedule) -> bool:
+        ours = (self.graph.fingerprint, self.weights_digest, self.graph.device.type)
+        return ours == (schedule.fingerprint, schedule.weights_digest, schedule.device_type)
+
+    def has_model_of(self, schedule: Schedule) -> bool:
+        """Whether a schedule for another graph was planned for this model, in this mode."""
+        if (self.weights_digest, self.graph.device.type) != (schedule.weights_digest, schedule.device_type):
+            return False
+        return same_model(self.rewritten(schedule.rewrites).nodes, schedule.problem.ops)
+
+    def is_covered_by(self, schedule: Schedule) -> bool:
+        same_count = len(schedule.inputs) == len(self.inputs)
+        return same_count and all(map(InputSpec.covers, schedule.inputs, self.inputs))
+
+    def problem_of(self, schedule: Schedule) -> Problem:
+        """Just the schedule's own variants, at these sizes, without times."""
+        with one_at_a_time:
+            steps = set().union(*schedule.step_lists)
+            return build_problem(self.rewritten(schedule.rewrites), self.name, self.profiler, only=steps)
+
+    def conforming(self, schedule: Schedule) -> list[Step]:
+        """Of a schedule that has been measured, the steps whose outputs come as the trace has them."""
+        steps = set().union(*schedule.step_lists)
+        variants = (((n.name, v.name), v) for n in self.rewritten(schedule.rewrites).nodes for v in n.variants)
+        return [step for step, variant in variants if step in steps and self.profiler.conforms(variant)]
+
+    def holds(self, schedule: Schedule, margin: float) -> bool:
+        """Whether the steps are valid and within their budget at these sizes, with this machine's workspaces."""
+        problem = self.problem_of(schedule)
+        try:
+            peak_bytes = max(simulate(problem, steps).peak_bytes for steps in schedule.step_lists)
+        except InvalidSchedule:
+            return False
+        return peak_bytes <= schedule.solution.budget_bytes * (1 - margin)

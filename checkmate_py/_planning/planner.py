@@ -1,0 +1,186 @@
+"""Finds the schedule for a captured step: one in use, one from the cache, or a new one."""
+
+import logging
+import math
+from collections.abc import Hashable
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from .._core import disk_cache
+from .._core.budget import Budget, format_bytes
+from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.fields import Fields
+from .._core.schedule import Schedule, schedule_from_data, schedule_to_data
+from .._measure.profile import machine, signature
+from .._solvers import Settings
+from .._torch.device import hardware
+from .._torch.ranks import once_for_all
+from .captured import CapturedCall, one_at_a_time
+from .search import Options, new_schedule
+
+log = logging.getLogger("checkmate_py")
+
+_FORMAT, _VERSION = "checkmate-saved-model", 1
+_REPAIR_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
+AUTO_MARGIN = 0.1
+_OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
+
+
+def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
+    if options.budget.kind == "auto":
+        options = replace(options, budget=Budget("bytes", _free_budget(captured)))
+    variants = [signature(node.variants[0]) for node in captured.graph.nodes]
+    identity = captured.graph.fingerprint, variants, captured.weights_digest, repr(captured.inputs), repr(options)
+    key, margin = disk_cache.digest(machine(captured.graph.device), *identity), options.settings.margin
+
+    def here() -> Any:
+        with one_at_a_time, disk_cache.lock(disk_cache.digest(captured.graph.fingerprint)):
+            data = None if options.settings.write_model else disk_cache.read("schedules", key)
+            if _usable(data, captured, margin) is None:
+                data = schedule_to_data(new_schedule(captured, options))
+                disk_cache.write("schedules", key, data)
+        return data
+
+    schedule = _usable(once_for_all(key, here), captured, margin) or schedule_from_data(here())
+    log.info("%s", schedule)
+    return schedule
+
+
+def _free_budget(captured: CapturedCall) -> int:
+    """Rounded down to five binary digits, so that a small change in free memory still finds the cached schedule."""
+    trained = [item for item in captured.arguments if isinstance(item, torch.nn.Parameter) and item.requires_grad]
+    # With accumulation, an earlier step's gradients lie beside the new ones. Those that exist are not free memory.
+    to_come = sum(weight.nbytes * (_OPTIMIZER_COPIES + (weight.grad is None)) for weight in trained)
+    free = hardware(captured.graph.device).free_bytes() * (1 - AUTO_MARGIN) - to_come
+    grain = 2 ** max(int(math.log2(max(free, 1))) - 4, 0)
+    return max(int(free) // grain * grain, 1)
+
+
+def _usable(data: Any, captured: CapturedCall, margin: float) -> Schedule | None:
+    try:
+        schedule = schedule_from_data(data)
+    except CheckmateError:
+        return None
+    return schedule if captured.holds(schedule, margin) else None
+
+
+class Planner:
+    """The schedules of one model. Given `loaded`, it never plans for another model, mode or larger shape."""
+
+    def __init__(self, options: Options, loaded: Schedule | None = None) -> None:
+        self.options, self.loaded = options, loaded
+        self.schedules = [loaded] if loaded else []
+        self._modes: dict[int, set[Hashable]] = {}  # those in which each schedule, by its number, has served
+
+    def copy(self) -> "Planner":
+        twin = Planner(self.options, self.loaded)
+        twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
+        return twin
+
+    def schedule_for(self, captured: CapturedCall, mode: Hashable) -> Schedule:
+        """`mode` stands for all that changes the graph, but for the inputs."""
+        schedule = self._find(captured, mode)
+        if all(schedule is not known for known in self.schedules):
+            self.schedules.append(schedule)
+        self._modes.setdefault(next(at for at, s in enumerate(self.schedules) if s is schedule), set()).add(mode)
+        return schedule
+
+    def _larger(self, captured: CapturedCall, mode: Hashable) -> Schedule | None:
+        """One for the same model at a larger shape. A size of one can take other ops, and keeps that budget."""
+        alike = (
+            s for at, s in enumerate(self.schedules) if mode in self._modes.get(at, ()) and captured.is_covered_by(s)
+        )
+        return next(
+            (s for s in alike if s.weights_digest == captured.weights_digest and _shapes(s) != _shapes(captured)), None
+        )
+
+    def _find(self, captured: CapturedCall, mode: Hashable) -> Schedule:
+        covering = [s for s in self.schedules if captured.has_graph_of(s) and captured.is_covered_by(s)]
+        for schedule in reversed(covering):
+            if captured.holds(schedule, self.options.settings.margin):
+                return schedule
+        shapes = ", ".join(map(str, captured.inputs))
+        if covering:
+            log.warning("The schedule does not hold for the inputs %s here. Solving again in its budget.", shapes)
+            return self._repair(captured, covering[0])
+        if larger := self._larger(captured, mode):
+            log.warning("The inputs %s take other ops than the schedule's. Solving again in its budget.", shapes)
+            return self._repair(captured, larger)
+        if own := next((s for s in self.schedules if captured.is_covered_by(s) and captured.has_model_of(s)), None):
+            log.warning(
+                "%s runs other kernels than its schedule was planned for (another attention mask, back-end flag or "
+                "release). Planning again in its budget of %s.", captured.name, format_bytes(own.budget_bytes),
+            )  # fmt: skip
+            return self._repair(captured, own, share=1)
+        if self.loaded:
+            raise _mismatch(captured, self.loaded)
+        if self.schedules:
+            known = any(map(captured.has_graph_of, self.schedules))
+            why = "no schedule covers their shapes" if known else "the graph has changed"
+            log.warning("Planning %s anew for the inputs %s: %s.", captured.name, shapes, why)
+        return make_schedule(captured, self.options)
+
+    def _repair(self, captured: CapturedCall, schedule: Schedule, share: float = _REPAIR_SHARE) -> Schedule:
+        settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * share)
+        budget = Budget("bytes", schedule.budget_bytes)
+        try:
+            return make_schedule(captured, replace(self.options, budget=budget, settings=settings))
+        except BudgetTooSmall as error:
+            if not self.loaded and self.options.budget.kind in ("min", "low", "share"):
+                log.warning("That is too little here. Working the budget out anew, as it is not given in bytes.")
+            elif captured.has_graph_of(schedule):
+                raise
+            else:
+                note = (
+                    "This call takes other kernels than the schedule was planned for, as a padded batch or a changed "
+                    "back-end flag does. Plan for such a call."
+                )
+                raise BudgetTooSmall(f"{note} {error}", error.smallest, error.status) from None
+        return make_schedule(captured, self.options)
+
+
+def planner_to_data(planner: Planner) -> dict[str, Any]:
+    """What a saved model holds. A loaded schedule is the first."""
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "options": asdict(planner.options),
+        "schedules": [schedule_to_data(schedule) for schedule in planner.schedules],
+        "is_loaded": planner.loaded is not None,
+        "modes": {at: list(modes) for at, modes in planner._modes.items()},
+    }
+
+
+def planner_from_data(data: dict[str, Any]) -> Planner:
+    Fields(data, "The saved model").check_format(_FORMAT, _VERSION)
+    given, schedules = data["options"], [schedule_from_data(schedule) for schedule in data["schedules"]]
+    options = Options(**given | {"budget": Budget(**given["budget"]), "settings": Settings(**given["settings"])})
+    planner = Planner(options, schedules[0] if data["is_loaded"] else None)
+    planner.schedules, planner._modes = schedules, {at: set(modes) for at, modes in data["modes"].items()}
+    return planner
+
+
+def _shapes(owner: CapturedCall | Schedule) -> list[tuple[int, ...]]:
+    return [spec.shape for spec in owner.inputs]
+
+
+def _mismatch(captured: CapturedCall, schedule: Schedule) -> CheckmateError:
+    planned, given = (", ".join(map(str, inputs)) for inputs in (schedule.inputs, captured.inputs))
+    if schedule.device_type != captured.graph.device.type:
+        return CheckmateError(
+            f"The schedule was planned for the device type {brief(schedule.device_type)}, and the model runs on "
+            f"'{captured.graph.device.type}'. Move the model, or plan again on this device."
+        )
+    same_weights = schedule.weights_digest == captured.weights_digest
+    if same_weights and not captured.is_covered_by(schedule):
+        return CheckmateError(
+            f"The schedule covers input shapes up to {planned}, and this call has {given}. "
+            "Plan again for the largest shape, or pass a budget instead of a schedule."
+        )
+    cause = "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
+    return CheckmateError(
+        f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for {cause}: its "
+        f"graph is not that of this {captured.name}. Plan again for this model, or pass a budget instead."
+    )

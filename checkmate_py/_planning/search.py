@@ -1,0 +1,182 @@
+"""Makes a new schedule for a captured call: chooses sets of rewrites, and has the solver work on each."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from .._core.budget import Budget, format_bytes, parse_budget, parse_size
+from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.problem import Problem, Step
+from .._core.schedule import Schedule
+from .._core.solution import Solution
+from .._rewrites import FOLD, Rewrites
+from .._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
+from .._torch.device import hardware
+from .captured import CapturedCall, one_at_a_time
+from .rewrite_sites import fast_rewrites, lean_rewrites
+
+_ARENA_MARGIN = 0.05  # room for the holes in an arena
+_HURRIED_S = 0.01
+_PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
+_UNDOING_SHARE = 0.2  # of the time limit
+_UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget
+    settings: Settings
+    exact: bool = False
+    reserve_bytes: int = 0
+    drop_logits: bool = False
+    arena: bool = False
+
+    @staticmethod
+    def read(
+        budget: object, solver_options: dict, exact: bool = False, reserve: object = 0, drop_logits: bool = False,
+        arena: bool = False,
+    ) -> "Options":  # fmt: skip
+        for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena)):
+            if not isinstance(flag, bool):
+                raise CheckmateError(f"`{name}` must be True or False, found {brief(flag)}.")
+        settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
+        return Options(parse_budget(budget), settings, exact, parse_size(reserve, "the reserve"), drop_logits, arena)
+
+
+@dataclass(frozen=True)
+class Eager:
+    """Eager's predicted cost. `memory` has the time and the bytes of each step."""
+
+    peak_bytes: int
+    time_s: float
+    forward_s: float
+    memory: tuple[tuple[float, int], ...]
+
+    @staticmethod
+    def of(captured: CapturedCall) -> "Eager":
+        problem = captured.eager_problem
+        replay = eager_cost(problem)
+        forward_s = sum(op.variants[0].time for op in problem.ops if op.kind == "forward")
+        return Eager(
+            replay.peak_bytes, replay.time, forward_s, tuple(zip(replay.times, replay.memory_bytes, strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Found:
+    rewrites: Rewrites
+    problem: Problem
+    solution: Solution
+    safe_steps: tuple[Step, ...] = ()
+
+    def as_schedule(self, captured: CapturedCall, eager: Eager, options: Options) -> Schedule:
+        return Schedule(
+            self.problem, self.solution, captured.graph.fingerprint, captured.weights_digest,
+            captured.graph.device.type, captured.inputs, options.exact, options.reserve_bytes, eager.peak_bytes,
+            eager.time_s, {name: tuple(sites) for name, sites in self.rewrites.items()}, self.safe_steps,
+            options.drop_logits, options.arena, eager.memory,
+        )  # fmt: skip
+
+
+def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
+    fast_sets, lean = _rewrite_sets(captured, options)
+    captured.problem((fast_sets or [lean])[0])  # first, so that eager's variants are timed beside the others
+    eager, reserve = Eager.of(captured), options.reserve_bytes
+    low = options.budget.kind == "low"
+    total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
+    budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
+    try:
+        found = _search(captured, fast_sets, lean, budget, options.settings)
+    except BudgetTooSmall as error:
+        if not reserve:
+            raise
+        smallest = error.smallest + reserve
+        note = f"With the reserve of {format_bytes(reserve)}, the budget must be {smallest} bytes. Without it:"
+        raise BudgetTooSmall(f"{note} {error}", smallest, error.status) from None
+    return found.as_schedule(captured, eager, options)
+
+
+def _rewrite_sets(captured: CapturedCall, options: Options) -> tuple[list[Rewrites], Rewrites]:
+    """The fast sets and the lean one. Rewrites change the rounding, and the baselines stay as they were published."""
+    without = options.settings.without
+    if captured.exact or options.settings.solver != "auto":
+        return [], {}
+    folded = None if FOLD in without else captured.folded
+    graph, base = folded or captured.graph, {FOLD: ["all"]} if folded else {}
+    with one_at_a_time:
+        fast = [] if options.budget.kind == "min" else fast_rewrites(graph, captured.profiler, without)
+    return [{**base, **rewrites} for rewrites in fast], {**base, **lean_rewrites(graph, without)}
+
+
+def _low_bytes(problem: Problem, settings: Settings) -> int:
+    """Halfway between the least memory with eager's convolutions and the least with any: the last bytes cost most."""
+    hurried = replace(settings, time_limit=_HURRIED_S, work=None)
+    both = hurried, replace(hurried, without=(*settings.without, "convolution"))
+    return -(-sum(solve_with(problem, Budget("min"), each).budget_bytes for each in both) // 2)
+
+
+def safe_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
+    """Without the variants that divide by a norm's scale."""
+    undoing = {
+        (node.name, variant.name)
+        for node in captured.rewritten(rewrites).nodes
+        for variant in node.variants
+        if variant.undoes
+    }
+    return keep_variants(
+        captured.problem(rewrites), lambda op: [v for v in op.variants if (op.name, v.name) not in undoing]
+    )
+
+
+def _search(
+    captured: CapturedCall, fast_sets: list[Rewrites], lean: Rewrites, budget: Budget, settings: Settings
+) -> Found:
+    """The best of `fast_sets` or, if none of them fits, `lean`."""
+    fast_sets = [rewrites for rewrites in fast_sets if could_fit(captured.problem(rewrites), int(budget.amount))]
+    if fast_sets and eager_cost(captured.problem(fast_sets[0])).peak_bytes <= budget.amount:
+        del fast_sets[1:]
+    found, refusal = [], None
+    for rewrites in fast_sets:
+        try:
+            found.append(
+                _solve(captured, rewrites, budget, replace(settings, time_limit=settings.time_limit / len(fast_sets)))
+            )
+        except BudgetTooSmall as error:
+            refusal = error if rewrites == lean else refusal
+    if refusal and not found:
+        raise refusal
+    return min(found, key=lambda one: one.solution.time) if found else _solve(captured, lean, budget, settings)
+
+
+def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings: Settings) -> Found:
+    """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero.
+
+    On a GPU it is the only one, because the host would have to wait for a look at the scales.
+    """
+    whole, problem = captured.problem(rewrites), safe_problem(captured, rewrites)
+    if FOLD in rewrites and (plain := _without_recomputation(problem, budget, settings)):
+        return Found(rewrites, problem, plain)
+    on_gpu = hardware(captured.graph.device).is_asynchronous
+    if on_gpu or whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
+        return Found(rewrites, problem, solve_with(problem, budget, settings))
+    first, second = (
+        replace(settings, time_limit=settings.time_limit * s) for s in (1 - _UNDOING_SHARE, _UNDOING_SHARE)
+    )
+    safe = solve_with(problem, budget, first)
+    if len(safe.steps) > len(dict(safe.steps)):
+        better = solve_with(whole, Budget("bytes", safe.budget_bytes), second, start=safe.steps)
+        if {(op.name, v.name) for op in problem.ops for v in op.variants}.issuperset(better.steps):
+            return Found(rewrites, whole, better)
+        if better.time < safe.time * (1 - _UNDOING_GAIN):
+            return Found(rewrites, whole, better, safe.steps)
+    return Found(rewrites, problem, safe)
+
+
+def _without_recomputation(problem: Problem, budget: Budget, settings: Settings) -> Solution | None:
+    """Folding often makes room enough. It is taken if no schedule could be faster by more than timing noise."""
+    if budget.kind != "bytes" or "recompute" in settings.without:
+        return None
+    quick = replace(settings, time_limit=settings.time_limit * _PLAIN_SHARE, without=(*settings.without, "recompute"))
+    with contextlib.suppress(BudgetTooSmall):
+        solution = solve_with(problem, budget, quick)
+        return solution if solution.gap <= _PLAIN_GAP else None
+    return None

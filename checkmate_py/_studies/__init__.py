@@ -1,0 +1,1 @@
+"""Tools for studying schedules: `comparison`, `report` and `max_batch`."""

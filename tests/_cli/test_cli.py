@@ -1,0 +1,150 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from graphs import chain, chain_data
+
+import checkmate_py as cm
+from checkmate_py._cli.main import main
+from checkmate_py._cli.shapes import parse_input
+from checkmate_py._graph import runtime
+
+MODEL_FILE = """
+import torch
+from torch import nn
+
+def bare():
+    return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.GELU()) for _ in range(8)))
+
+def with_inputs():
+    return bare(), (torch.randn(256, 16),)
+
+def tokens():
+    return nn.Sequential(nn.Embedding(9, 16), bare())
+
+def broken():
+    raise ValueError("no weights")
+
+def wrong():
+    return 3
+"""
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_nets.py").write_text(MODEL_FILE)
+    (tmp_path / "chain.json").write_text(json.dumps(chain_data(8)))
+
+    def run(line):
+        return main(line.split()), "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "model", ["my_nets.py:bare --input 256x16", "my_nets:with_inputs", "my_nets.py:tokens --input 8,32:int64"]
+)
+def test_solve_then_run(cli, model):
+    code, output = cli(f"solve {model} --budget 70% --time-limit 0.3 -o s.pkl")
+    assert (code, "overhead" in output) == (0, True)
+    code, output = cli(f"run {model.split()[0]} s.pkl --check --steps 1")
+    assert (code, "bit for bit" in output, "(measured)" in output) == (0, True, True)
+
+
+@pytest.mark.parametrize("model", ["torchvision:squeezenet1_1", "timm:test_resnet"])
+def test_library_models_can_be_named(cli, model):
+    pytest.importorskip(model.split(":")[0])
+    assert cli(f"export {model} --input 2x3x64x64 --exact -o p.json")[0] == 0
+    assert cli("solve-problem p.json --budget 100% --time-limit 0.3")[0] == 0
+
+
+def test_a_hugging_face_model_is_built_from_its_configuration(cli):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_embd": 8, "n_head": 1, "n_layer": 1, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2Config(**sizes, architectures=["GPT2LMHeadModel"]).save_pretrained("tiny")
+    inputs = "--input input_ids=2x8:int64 --input labels=2x8:long"
+    assert cli(f"solve hf:tiny {inputs} --budget min --time-limit 0.2 -o s.json")[0] == 0
+    assert cli("run hf:tiny s.json --check --steps 1")[0] == 0
+
+
+def test_a_check_that_finds_a_difference_fails(cli, monkeypatch):
+    cli("solve my_nets:with_inputs --budget 70% --time-limit 0.3 -o s.pkl")
+    conform = runtime.conform
+    monkeypatch.setattr(runtime, "conform", lambda tensor, layout: conform(tensor, layout).mul_(1.01))
+    code, output = cli("run my_nets:with_inputs s.pkl --check --steps 1")
+    assert (code, "DIFFERS" in output) == (1, True)
+
+
+def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
+    assert cli("solve-problem chain.json --budget 600 --solver auto --time-limit 1 -o steps.json")[0] == 0
+    answer = json.loads((tmp_path / "steps.json").read_text())
+    replay = cm.simulate(chain(8), answer["steps"])
+    assert (answer["peak"], answer["time"]) == (replay.peak_bytes, replay.time) == (600, 19)
+    assert 16 <= answer["lower_bound"] <= 19
+    assert answer["status"] in ("optimal", "feasible")
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("solve-problem chain.json --budget 10 -o old.json", "smallest budget found is 300 bytes"),
+        ("solve-problem chain.json --budget plenty -o old.json", "Cannot read the budget"),
+        ("solve-problem my_nets.py --budget 10 -o old.json", "not JSON"),
+        ("solve-problem none.json --budget 10 -o old.json", "No such file"),
+        ("solve-problem chain.json --budget 600 -o none/steps.json", "does not exist"),
+        ("solve my_nets.py:with_inputs --budget 10 -o old.json", "smallest budget"),
+        ("solve my_nets.py:bare --budget 50% -o old.json", "needs its inputs"),
+        ("solve my_nets.py:bare --input 4xfour --budget 50% -o old.json", "Cannot read the input"),
+        ("solve my_nets.py:bare --input 4x16:int7 --budget 50% -o old.json", "no input dtype"),
+        ("solve my_nets.py:bare --input 4x15 --budget 50% -o old.json", "Cannot trace"),
+        ("solve my_nets.py:bare --input 4x16 --device tpu --budget 50% -o old.json", "no device"),
+        ("solve my_nets.py:bare --input 4x16 --budget 50% -o old.txt", ".pkl or .json"),
+        ("solve my_nets.py:none --input 4x16 --budget 50% -o old.json", "no function 'none'"),
+        ("solve my_nets.py:broken --input 4x16 --budget 50% -o old.json", "ValueError: no weights"),
+        ("solve my_nets.py:wrong --input 4x16 --budget 50% -o old.json", "must return a torch.nn.Module"),
+        ("export torchvision:none --input 4x16 -o old.json", "Unknown model"),
+        ("export resnet50 --input 4x16 -o old.json", "torchvision:NAME"),
+        ("run my_nets.py:bare chain.json", "right file"),
+    ],
+)
+def test_a_refusal_exits_2_and_leaves_the_output_whole(cli, tmp_path, line, fault):
+    (tmp_path / "old.json").write_text("old")
+    code, output = cli(line)
+    assert (code, fault in output, "Traceback" in output) == (2, True, False), output
+    assert (tmp_path / "old.json").read_text() == "old"
+
+
+@pytest.mark.parametrize("text", ["16x3x224x224", "16,3,224,224", "(16, 3, 224, 224)", "16X3X224X224:float"])
+def test_shapes_as_people_type_them(text):
+    assert str(parse_input(text)) == "16x3x224x224:float32"
+
+
+ANNOUNCED_SOLVE = """
+from checkmate_py._cli.main import main
+from checkmate_py._solvers.task import SOLVERS, solver
+auto = SOLVERS["auto"]
+solver("auto", auto.floor)(lambda task: print("solving", flush=True) or auto.run(task))
+main("solve-problem big.json --budget 10% --time-limit 600 -o old.json".split())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_stops_a_solve(tmp_path):
+    (tmp_path / "big.json").write_text(json.dumps(chain_data(600)))
+    (tmp_path / "old.json").write_text("old")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    heed = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # a background job ignores it
+    with subprocess.Popen([sys.executable, "-c", ANNOUNCED_SOLVE], cwd=tmp_path, **pipes, **heed) as process:
+        try:
+            assert process.stdout.readline() == "solving\n"
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            errors = process.communicate(timeout=20)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, "Traceback" in errors, (tmp_path / "old.json").read_text()) == (130, False, "old")

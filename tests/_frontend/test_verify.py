@@ -1,0 +1,100 @@
+import copy
+import random
+
+import pytest
+import torch
+from checks import QUICK, assert_same, optimized, peak_of
+from models import Lambda, Scored, convnet, images, perceptron, table
+from torch import nn
+
+import checkmate_py as cm
+from checkmate_py._graph import runtime
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_sound_plan_passes_and_its_peak_is_the_measured_one(exact, device):
+    eager, x = Scored(convnet(4, 0.2)).to(device), images(device=device)
+    ours = optimized(eager, exact=exact)
+    verdict = cm.verify(ours, (x,))
+    assert verdict and verdict.drift <= (0 if exact else 1)
+    assert verdict.peak_bytes == pytest.approx(peak_of(ours, x), abs=2048)
+    assert verdict.eager_peak_bytes == pytest.approx(peak_of(eager, x), rel=0.01)
+    assert "within the budget" in str(verdict)
+
+
+def test_everything_is_left_as_it_was():
+    def forward(self, x, *, gain):
+        self.calls += 1
+        self.total = self.total + x.detach().sum()
+        return self.net(x.mul_(2)) * gain
+
+    model = optimized(Lambda(forward, net=convnet(2, 0.5), calls=0, total=nn.Buffer(torch.zeros(()))), "200%")
+    x, gain, steps = images(), torch.ones((), requires_grad=True), []
+    model.net[0].weight.grad = torch.ones_like(model.net[0].weight)
+    model.net[0].bias.register_post_accumulate_grad_hook(steps.append)
+
+    def state():
+        gradients = [p.grad for p in (*model.parameters(), gain)]
+        versions = [p._version for p in model.parameters()]
+        generators = torch.get_rng_state(), random.getstate()
+        return copy.deepcopy((dict(model.state_dict()), gradients, versions, x, model.calls, generators, steps))
+
+    before = state()
+    assert cm.verify(model, (x,), {"gain": gain})
+    assert_same(state(), before, 0)
+
+
+def test_rounding_under_autocast_is_no_fault():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert cm.verify(optimized(Scored(convnet(3))), images())
+
+
+def test_a_mask_that_is_drawn_again_is_a_fault(monkeypatch):
+    monkeypatch.setattr(runtime, "replay", lambda state, device, function, *args: function(*args))
+    model = Scored(nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.Dropout(0.1)))))
+    verdict = cm.verify(optimized(model, without=["intermediate"]), table(4096))
+    assert not verdict
+    assert "DIFFERS from eager in" in str(verdict)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-3), (torch.float64, 1e-9)])
+def test_a_small_fault_is_told_from_rounding(monkeypatch, dtype, error):
+    ours, x = optimized(perceptron(3).to(dtype)), table().to(dtype)
+    conform = runtime.conform
+    monkeypatch.setattr(
+        runtime, "conform", lambda t, layout: conform(t, layout).mul_(1 + error * (t.shape == (16, 16)))
+    )
+    verdict = cm.verify(ours, x)
+    assert verdict.drift > 1
+    assert verdict.worst.endswith("0.weight")
+
+
+def test_a_peak_over_the_budget_is_a_fault(monkeypatch):
+    ours, x = optimized(Scored(perceptron(3))), table()
+    cm.plan(ours, x, budget="min", time_limit=QUICK)
+    conform, leaked = runtime.conform, []
+    monkeypatch.setattr(runtime, "conform", lambda t, layout: leaked.append(t.clone()) or conform(t, layout))
+    verdict = cm.verify(ours, x)
+    assert not verdict and verdict.drift <= 1
+    assert "OVER" in str(verdict)
+
+
+def test_the_peak_is_measured_when_eager_does_not_fit():
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            torch.empty(2**60, dtype=torch.uint8)
+        return self.net(x)
+
+    verdict = cm.verify(optimized(Lambda(forward, net=Scored(perceptron(2)))), table())
+    assert 0 < verdict.peak_bytes <= verdict.budget_bytes
+    assert verdict.drift is verdict.eager_peak_bytes is None
+    assert "not compared" in str(verdict)
+
+
+def test_a_model_without_a_plan_is_refused_and_planned_submodules_have_no_one_budget():
+    model = Scored(perceptron(2))
+    with pytest.raises(cm.CheckmateError, match="optimize"):
+        cm.verify(model, table())
+    cm.optimize(model.net, "min", time_limit=QUICK)
+    verdict = cm.verify(model, table())
+    assert verdict and verdict.budget_bytes is None
