@@ -3,7 +3,8 @@
     python benchmarks/published.py FOLDER --solvers auto rotor dtr
 
 The folder holds problem files and a cases.json that maps each one's name to a list of
-{"label", "budget", "published_time"}. `auto-no-ilp` is `auto` with local search alone.
+{"label", "budget", "published_time"}. docs/benchmarks.md says where they come from. `auto-no-ilp` is `auto`
+with local search alone.
 """
 
 import argparse

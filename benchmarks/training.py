@@ -19,8 +19,10 @@ passes its budget.
 import argparse
 import copy
 import ctypes
+import os
 import platform
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -131,7 +133,10 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="print each schedule")
     options = parser.parse_args()
     reuse_freed_memory()
-    sound = [compare(name, options) for name in (WORKLOADS if options.workload == "all" else [options.workload])]
+    with tempfile.TemporaryDirectory() as cache:
+        if options.device == "cpu":  # other runs' measurements would include the page faults
+            os.environ["CHECKMATE_CACHE"] = cache
+        sound = [compare(name, options) for name in (WORKLOADS if options.workload == "all" else [options.workload])]
     return 0 if all(sound) else 1
 
 

@@ -118,7 +118,7 @@ def _answerer(question: Question, before: list[GraphVariant], written: set[int])
 
     writer = Writer()
     for variant in variants:
-        writer.run(variant)
+        writer.emit(variant)
     ask = GraphVariant("", _originals[question.function], question.args, question.kwargs)
     writer.line(f"return {writer.invocation(ask)}")
     reply = writer.build("reply(x)")

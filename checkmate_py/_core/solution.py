@@ -20,7 +20,7 @@ NOT_FOUND = "not-found"
 class Solution:
     """Steps that fit a budget. Times are predicted, in the problem's unit.
 
-    No valid schedule within the budget, in any order, takes less than `lower_bound`. A fixed-order program's
+    No valid schedule within the budget, in any order, takes less than `lower_bound`. A fixed-order MILP's
     own bound, which holds only within its search space, is `restricted_bound`.
     """
 

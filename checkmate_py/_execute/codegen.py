@@ -70,7 +70,7 @@ class Writer:
         if names := [self.variable(value) for value in values if value.layout is not None]:
             self.line(f"del {', '.join(names)}")
 
-    def run(self, variant: GraphVariant, again: bool = False, offsets: Mapping[Value, int] | None = None) -> None:
+    def emit(self, variant: GraphVariant, again: bool = False, offsets: Mapping[Value, int] | None = None) -> None:
         """`again` marks a later run of an op, which must not repeat a side effect or draw new numbers.
 
         `offsets` are the places of new values in the block `a`.
@@ -171,6 +171,6 @@ def standalone(variant: GraphVariant, **stand_ins: Any) -> Callable[[dict[int, A
     """
     writer = Writer()
     writer.line(f"{writer.variables(value for value in variant.inputs if value.layout)} = given")
-    writer.run(variant)
+    writer.emit(variant)
     writer.line(f"return {writer.variables(value for value in variant.outputs if value.layout)}")
     return writer.build("step(x, given)", **stand_ins)

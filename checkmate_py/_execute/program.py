@@ -194,7 +194,7 @@ def _write_runs(writer: Writer, runs: list[_Run], kept: set[Value], absent: set[
         for value in run.variant.inputs:
             if value in absent:
                 writer.line(f"{writer.variable(value)} = zeros({writer.constant(value.layout)})")
-        writer.run(run.variant, run.again, run.offsets)
+        writer.emit(run.variant, run.again, run.offsets)
         writer.free(dead)
 
 

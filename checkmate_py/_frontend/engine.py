@@ -1,4 +1,4 @@
-"""All that the rest of the front end knows of how a module is captured and run."""
+"""All that the rest of the front end knows of how an optimized module runs."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

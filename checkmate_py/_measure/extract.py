@@ -33,14 +33,14 @@ def build_problem(
                 for variant in node.variants
                 if (not variant.spare if only is None else (node.name, variant.name) in only)
             ]
-            measured = builder.measured(node, variants) if variants else ()
-            if only is None and not measured and not node.optional:
+            costed = builder.with_costs(node, variants) if variants else ()
+            if only is None and not costed and not node.optional:
                 raise OpTooLarge(
                     f"{node.name}{f' in {node.module}' if node.module else ''} does not fit in the device's memory "
                     "even on its own. Use a smaller batch, or free some memory."
                 )
-            if measured or not node.optional:
-                ops.append(Op(node.name, measured, node.once, node.optional, node.kind, node.module))
+            if costed or not node.optional:
+                ops.append(Op(node.name, costed, node.once, node.optional, node.kind, node.module))
             bar.update()
     values = {value.name: builder.size(value) for node in graph.nodes for value in node.variants[0].outputs}
     results = tuple(value.name for value in graph.results)
@@ -59,7 +59,7 @@ class _Builder:
         layout = self.profiler.real_layouts.get(value, value.layout)
         return self.counted(layout.nbytes) if layout and layout.device == self.graph.device else 0
 
-    def measured(self, node: Node, variants: list[GraphVariant]) -> tuple[Variant, ...]:
+    def with_costs(self, node: Node, variants: list[GraphVariant]) -> tuple[Variant, ...]:
         if node is self.graph.boundary:
             # An incoming gradient with other strides than the trace's is copied.
             twice = 2 * sum(map(self.size, variants[0].outputs))

@@ -1,4 +1,4 @@
-"""Finds the schedule for a captured step: one in use, one from the cache, or a new one."""
+"""Finds the schedule for a captured call: one in use, one from the cache, or a new one."""
 
 import logging
 import math
@@ -31,8 +31,8 @@ _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the f
 def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     if options.budget.kind == "auto":
         options = replace(options, budget=Budget("bytes", _free_budget(captured)))
-    variants = [signature(node.variants[0]) for node in captured.graph.nodes]
-    identity = captured.graph.fingerprint, variants, captured.weights_digest, repr(captured.inputs), repr(options)
+    signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
+    identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)
     key, margin = disk_cache.digest(machine(captured.graph.device), *identity), options.settings.margin
 
     def here() -> Any:

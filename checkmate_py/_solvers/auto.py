@@ -1,4 +1,4 @@
-"""The default solver: the best direct plan, improved in rounds of annealing and of the warm-started program."""
+"""The default solver: the best direct plan, improved in rounds of annealing and of the warm-started MILP."""
 
 import contextlib
 import time
@@ -26,7 +26,7 @@ _FIRST_MOVES_PER_OP, _LEAST_MOVES = 300, 10_000
 _GROWTH = 3
 _IDLE_ROUNDS = 3
 _SEED_SHARE, _BOUND_SHARE, _POLISH_SHARE = 0.25, 0.15, 0.15  # of the time that is left
-_MOST_CUTS, _MOST_CUT_OPS = 6, 6000  # each cut adds a copy of the graph to the bound's program
+_MOST_CUTS, _MOST_CUT_OPS = 6, 6000  # each cut adds a copy of the graph to the bound's MILP
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
 

@@ -1,4 +1,4 @@
-"""Work blocks: a deep model's plan, put together from its blocks' plans.
+"""Repeated blocks: a deep model's plan, put together from its blocks' plans.
 
 The graph is cut once, at its articulation points and between forward and backward. For each distinct block, local
 search finds the fastest way to hold no more than so many bytes from its forward to its backward. Blocks that repeat
@@ -59,8 +59,8 @@ class _Block:
         """Equal for blocks that can share answers. Times are left out: measured ones never quite agree."""
         numbered, number, place = self.numbered, self.number, {op: at for at, op in enumerate(self.ops)}
         variants = tuple(
-            (place[k.op], numbered.once[k.op], len(k.inputs), *map(number.get, (*k.inputs, *k.outputs, k.overwrites)))
-            for k in map(numbered.variants.__getitem__, self.variants)
+            (place[v.op], numbered.once[v.op], len(v.inputs), *map(number.get, (*v.inputs, *v.outputs, v.overwrites)))
+            for v in map(numbered.variants.__getitem__, self.variants)
         )
         values = tuple((numbered.sizes[value], value in self.shared) for value in number)
         return variants, values, tuple(tuple(self.local(part)) for part in (self.group.forward, self.group.backward))
@@ -117,7 +117,7 @@ class _Block:
         return found
 
 
-def work_blocks(numbered: NumberedProblem) -> list[_Block]:
+def blocks_of(numbered: NumberedProblem) -> list[_Block]:
     chain = linearize(numbered)
     if chain is None:
         return []
@@ -150,7 +150,7 @@ def work_blocks(numbered: NumberedProblem) -> list[_Block]:
 
 def plan_by_blocks(task: Task) -> Plan | None:
     """None if the graph does not fall into blocks that repeat."""
-    numbered, blocks = task.numbered, work_blocks(task.numbered)
+    numbered, blocks = task.numbered, blocks_of(task.numbered)
     signatures = [block.signature() for block in blocks]
     distinct = dict(zip(signatures, blocks, strict=True))
     if 2 * sum(len(block.ops) for block in distinct.values()) > len(numbered.of_op) or not blocks:

@@ -1,4 +1,4 @@
-"""A training graph seen as a chain of groups, for the solvers that need one and for work blocks."""
+"""A training graph seen as a chain of groups, for the solvers that need one and for repeated blocks."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable

@@ -1,4 +1,4 @@
-"""Neighbourhood search: the warm-started program over a plan and a sparse set of further steps."""
+"""Neighbourhood search: the warm-started MILP over a plan and a sparse set of further steps."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""What the fixed-order programs share: their stages, a warm start, and the solve."""
+"""What the fixed-order MILPs share: their stages, a warm start, and the solve."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -127,7 +127,7 @@ def lowest_peak(
 
 
 def solve_stages(task: Task, numbered: NumberedProblem, stages: list[Stage]) -> Outcome:
-    """Solve the whole program over `numbered`, a part of the task's, from a warm start."""
+    """Solve the whole MILP over `numbered`, a part of the task's, from a warm start."""
     places, backend = places_of(stages), task.settings.backend
     starts: dict[Place, int] = {}
     plans: list[Plan | None] = []
@@ -155,7 +155,7 @@ def solve_stages(task: Task, numbered: NumberedProblem, stages: list[Stage]) -> 
 
 
 def solve_if_small(task: Task) -> Plan | None:
-    """The whole program with every variant, where it takes next to no time."""
+    """The whole MILP with every variant, where it takes next to no time."""
     numbered, clock = task.numbered, task.clock.within(_SMALL_TIME_S)
     try:
         stages = make_stages(numbered, list(range(len(numbered.of_op))), most=_SMALL_BINARIES)

@@ -9,7 +9,7 @@ from ..plans import keep_all, most_steps, swap_variants
 from ..task import Outcome, Task, solver
 from .rotor_table import Costs, Table
 
-MOST_GROUPS = 128  # the program is cubic in them, so a longer chain has neighbours merged
+MOST_GROUPS = 128  # the table is cubic in them, so a longer chain has neighbours merged
 _MOST_CELLS = 10**8
 # The model holds a group's input and output throughout, which a real schedule need not. So the table reaches past
 # the budget, and its schedules for these multiples of it are replayed too.

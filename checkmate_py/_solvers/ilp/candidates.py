@@ -1,4 +1,4 @@
-"""A search space for the program is a list of steps that may run, in the order that they would."""
+"""A search space for the MILP is a list of steps that may run, in the order that they would."""
 
 import random
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The program over candidate steps t, variants k and values v. docs/solvers.md writes it out.
+"""The MILP over candidate steps t, variants k and values v. docs/solvers.md writes it out.
 
     R[t, k]  `runs`     1 if candidate t runs, as variant k
     S[t, v]  `stored`   1 if v is held from t to the next candidate that could touch it
@@ -6,7 +6,7 @@
     U[t]     `used`     the memory held after t, as a share of the budget
 
 Only R is declared integer: once it is fixed, every read forces S to 1 back to the step that made the value.
-Entries that the forced candidates decide are constants, so a large plan with a few free steps is a small program.
+Entries that the forced candidates decide are constants, so a large plan with a few free steps is a small MILP.
 """
 
 import math
@@ -210,7 +210,7 @@ class Milp:
         return Answer(None, finished=False)
 
     def relax(self, clock: Clock, backend: str, share: float) -> float | None:
-        """The time of a relaxed program with this share of the budget, or None if it was not solved."""
+        """The time of a relaxed MILP with this share of the budget, or None if it was not solved."""
         self._limit.upBound = share * self.budget_bytes / self._scale
         ending = backends.run(self.model, clock, backend)
         return self._fixed_time + ending.bound * self._unit if ending.finished and ending.has_solution else None
