@@ -9,8 +9,7 @@ gc.set_threshold(100_000)
 
 
 def hurry(patch=None):
-    """Most tests need some tight schedule, and not the tightest or the fastest."""
+    """Most tests need some tight schedule, and not the tightest."""
     patch = patch or pytest.MonkeyPatch()
     patch.setattr("checkmate_py._solvers.floor._MOVES_PER_OP", 150)
     patch.setattr("checkmate_py._solvers.floor._LEAST_MOVES", 0)
-    patch.setattr("checkmate_py._measure.stopwatch._MOST_REPEATS", 1)

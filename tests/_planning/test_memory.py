@@ -12,6 +12,7 @@ from models import Scored, convnet, images, loss_of, perceptron, table
 from torch import nn
 
 import checkmate_py as cm
+from checkmate_py._measure.stopwatch import Stopwatch
 
 MODELS = {
     "convnet": lambda: (convnet(8, dropout=0.1, width=16), images(16, 32)),
@@ -36,9 +37,17 @@ def test_the_prediction_is_just_above_the_measured_peak(name, device):
         assert measured <= schedule.peak_bytes <= schedule.budget_bytes
         assert schedule.peak_bytes <= 1.03 * measured
         assert 0.9 * eager < schedule.eager_peak_bytes < 1.01 * eager  # eager holds a formula's temporaries longer
-        if budget == 2 * eager:
-            assert schedule.recomputed == 0
     assert measured < 0.5 * eager
+
+
+@pytest.mark.no_values
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_with_room_for_everything_recomputes_nothing(name, device, empty_cache, monkeypatch):
+    """An op's time is made to follow its size. A lucky timing of an in-place variant could pay for a recomputation."""
+    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
+    net, x = MODELS[name]()
+    model, x = Scored(net).to(device), x.to(device)
+    assert cm.plan(model, x, budget=2 * peak_of(model, x), time_limit=QUICK).recomputed == 0
 
 
 @pytest.mark.no_values
