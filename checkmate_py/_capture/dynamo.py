@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from .._core.errors import CheckmateError
+from .._core.errors import CannotTrace, CheckmateError
 from .._torch import private
 from .._torch.flags import kernel_flags
 from .layer_drop import NeverBelowZero
@@ -26,7 +26,7 @@ T = TypeVar("T")
 Runner = Callable[[Trace, Sequence[Any], list[Any]], Sequence[Any]]
 """Runs a trace on Dynamo's arguments. The list holds the user's dispatch modes, which are lifted until then."""
 
-_ADVICE = "Rewrite that part, or call optimize on a submodule that can be traced whole."
+_ADVICE = 'Pass capture="live", rewrite that part, or call optimize on a submodule that can be traced whole.'
 _thread = threading.local()
 
 
@@ -43,12 +43,14 @@ def check_traceable(model: nn.Module) -> None:
     """Names the way out for two set-ups that would otherwise be refused deep inside PyTorch."""
     kinds = [{kind.__name__ for kind in type(module).__mro__} for module in model.modules()]
     if any(names & {"FSDPModule", "FullyShardedDataParallel"} for names in kinds[1:]):
-        raise CheckmateError(
-            f"{type(model).__name__} holds sharded modules, which gather their weights in the middle of forward. "
-            "Call optimize on each sharded block instead."
-        )
+        holds = "holds sharded modules, which gather their weights in the middle of forward"
+        advice = 'Pass capture="live", or call optimize on each sharded block instead.'
+        raise CannotTrace(f"{type(model).__name__} {holds}. {advice}", f"it {holds}")
     if any(names & {"DistributedDataParallel", "DataParallel", "FullyShardedDataParallel"} for names in kinds):
-        raise CheckmateError("A data-parallel wrapper cannot be planned. Call optimize on its `.module` instead.")
+        raise CannotTrace(
+            "A data-parallel wrapper cannot be traced. Call optimize on its `.module` instead.",
+            "it is a data-parallel wrapper, and only its `.module` can be traced",
+        )
 
 
 class _Stopped(Exception):
@@ -134,12 +136,11 @@ class Capture:
         self._call = self._slower_call
         return self._call(*arguments)
 
-    def _refusal(self, error: BaseException) -> CheckmateError:
+    def _refusal(self, error: BaseException) -> CannotTrace:
         if private.is_trace_limit(error):
-            return CheckmateError(
-                f"{self._model_name} has been traced {private.MOST_TRACES} times, because something that its forward "
-                "reads keeps changing. Pass a changing float as a tensor; TORCH_LOGS=recompiles shows the cause."
-            )
+            why = f"has been traced {private.MOST_TRACES} times, because something that its forward reads keeps changing"
+            advice = "Pass a changing float as a tensor; TORCH_LOGS=recompiles shows the cause."
+            return CannotTrace(f"{self._model_name} {why}. {advice}", f"it {why}")
         cause = private.compiler_error(error)
         if isinstance(cause, TraceFailure):
             frames = re.findall(r'File "(.+)", line (\d+)', cause.stack)
@@ -147,7 +148,8 @@ class Capture:
         else:
             frames = [(frame.filename, str(frame.lineno)) for frame in private.user_stack(error)]
             reason = _reason(str(cause or error))
-        return CheckmateError(f"Cannot trace {self._model_name} whole{_place(frames)}: {reason.rstrip('.')}. {_ADVICE}")
+        why = f"whole{_place(frames)}: {reason.rstrip('.')}"
+        return CannotTrace(f"Cannot trace {self._model_name} {why}. {_ADVICE}", f"it cannot be traced {why}")
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
@@ -171,10 +173,11 @@ def _running(trace: Trace) -> Callable[..., Sequence[Any]]:
     return run
 
 
-def _switched_off() -> CheckmateError:
-    return CheckmateError(
+def _switched_off() -> CannotTrace:
+    return CannotTrace(
         "Dynamo is switched off, so the model cannot be traced and the budget would not hold. Unset "
-        "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave torch.compiler's stance at its default."
+        "TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave torch.compiler's stance at its default.",
+        "Dynamo is switched off",
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from .._core.disk_cache import digest
-from .._core.errors import CheckmateError
+from .._core.errors import CannotTrace
 from .._graph import Gradient, Graph, GraphVariant, Kind, Node, Ref, Value, refs_in
 from .._torch import private
 from .eager_variants import eager_variants
@@ -95,7 +95,8 @@ def _device_of(forward: list[Node], trace: Trace) -> torch.device:
     devices = {value.layout.device for value in values if value.layout and value.layout.device.type != "cpu"}
     if len(devices) > 1:
         names = ", ".join(sorted(map(str, devices)))
-        raise CheckmateError(f"The model spans the devices {names}. Call optimize on each device's submodule.")
+        why = f"spans the devices {names}"
+        raise CannotTrace(f"The model {why}. Call optimize on each device's submodule.", f"it {why}")
     return devices.pop() if devices else torch.device("cpu")
 
 

@@ -20,7 +20,7 @@ CHECK_FAILED = 1
 
 def solve(options: argparse.Namespace) -> int:
     # Refuse before the long work.
-    Options.read(options.budget, solver_options(options), reserve=options.reserve)
+    Options.read(options.budget, solver_options(options), reserve=options.reserve, capture=options.capture)
     if options.output:
         check_schedule_name(options.output)
         check_writable(options.output)
@@ -34,6 +34,7 @@ def solve(options: argparse.Namespace) -> int:
         reserve=options.reserve,
         drop_logits=options.drop_logits,
         arena=options.arena,
+        capture=options.capture,
         **solver_options(options),
     )
     print(schedule)
@@ -46,7 +47,7 @@ def solve(options: argparse.Namespace) -> int:
 def export(options: argparse.Namespace) -> int:
     check_writable(options.output)
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
-    problem = extract(trainee.model, trainee.args, trainee.kwargs, exact=options.exact)
+    problem = extract(trainee.model, trainee.args, trainee.kwargs, exact=options.exact, capture=options.capture)
     problem.save(options.output)
     print(f"Wrote {options.output}: {len(problem.ops)} ops, {len(problem.values)} values, timed on {problem.device}")
     return 0
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
     schedule = load(options.schedule)
     typed = [parse_input(text) for text in options.input]
     trainee = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
-    optimize(trainee.model, schedule=schedule)
+    optimize(trainee.model, schedule=schedule, capture=options.capture)
     trainee.step()
     if options.check:
         verdict = verify(trainee.model, trainee.args, trainee.kwargs)

@@ -15,12 +15,13 @@ REFUSED, INTERRUPTED = 2, 130
 _MODEL_HELP = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
 _INPUT_HELP = "an input's shape, with an optional name and dtype: 16x3x224x224, input_ids=4,512:int64; repeat for more"
 _BUDGET_HELP = "bytes, a size (8GiB), a share of eager's peak (40%%), min, or auto"
+_CAPTURE_HELP = "trace, live, or auto (the default), which traces a model if it can"
 
 # Each command's module is loaded when it runs, so that those without a model start without torch.
 _COMMANDS = {
     "solve": ("commands", "solve", "Plan a model's training step, and write the schedule."),
     "run": ("commands", "run", "Run a model with a schedule, and measure it."),
-    "export": ("commands", "export", "Trace and profile a model, and write the problem."),
+    "export": ("commands", "export", "Capture and measure a model, and write the problem."),
     "solve-problem": ("problems", "solve_problem", "Solve a problem file, without torch."),
     "compare": ("studies", "compare_solvers", "Compare solvers and budgets on a model or a problem file."),
     "report": ("studies", "write_report", "Write a web page about a schedule."),
@@ -48,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
         add_solver_flags(command, with_solver=command is not compare)
     for command in (solve, export, max_batch):
         command.add_argument("--exact", action="store_true", help="only variants that equal eager bit for bit")
+    for command in (solve, run, export, compare, max_batch):
+        command.add_argument("--capture", default="auto", metavar="WAY", help=_CAPTURE_HELP)
     for command in (solve, max_batch):
         command.add_argument("--drop-logits", action="store_true", help="leave the logits out of an output with a loss")
     schedule, page = "the schedule, .pkl or .json", "the page (default: beside the schedule)"

@@ -32,6 +32,7 @@ def compare_solvers(options: argparse.Namespace) -> int:
         solvers=options.solvers,
         measure=options.measure,
         jobs=options.jobs,
+        capture=options.capture,
         **solver_options(options),
     )
     if is_file:
@@ -63,6 +64,7 @@ def find_max_batch(options: argparse.Namespace) -> int:
         max_overhead=options.max_overhead,
         exact=options.exact,
         drop_logits=options.drop_logits,
+        capture=options.capture,
         **solver_options(options),
     )
     print(limit)

@@ -21,6 +21,21 @@ class BudgetTooSmall(CheckmateError):
         return type(self), (str(self), self.smallest, self.status)
 
 
+class CannotTrace(CheckmateError):
+    """The model has no faithful trace, and can be captured live. `reason` is the cause alone, with the user's line."""
+
+    def __init__(self, message: str, reason: str) -> None:
+        super().__init__(message or f"Cannot trace the model: {reason}.")
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.reason)
+
+
+class AutogradError(CheckmateError, RuntimeError):
+    """Eager raises a RuntimeError for the same faults."""
+
+
 class OpTooLarge(CheckmateError):
     """An op could not be measured, because it does not fit in the device's memory on its own."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .budget import format_bytes, format_seconds
-from .errors import CheckmateError, InvalidSchedule
+from .errors import CheckmateError, InvalidSchedule, brief
 from .fields import Fields, read_as
 from .files import PathLike, write_data
 from .problem import Problem, Step, problem_from_data, problem_to_data
@@ -16,7 +16,10 @@ from .simulator import simulate
 from .solution import Solution, check_solution, solution_from_data, solution_to_data, steps_from_data
 
 FORMAT = "checkmate-schedule"
-VERSION = 1
+VERSION = 2
+
+TRACE, LIVE = "trace", "live"
+_VERSIONS = {TRACE: 1, LIVE: 2}  # the oldest that can hold each, so that earlier releases read what they can run
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Schedule:
     drop_logits: bool = False
     arena: bool = False
     eager_memory: tuple[tuple[float, int], ...] = ()  # the time and the bytes of each of eager's steps
+    capture: str = TRACE
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -123,7 +127,8 @@ def check_schedule_name(path: PathLike) -> None:
 def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": _VERSIONS[schedule.capture],
+        "capture": schedule.capture,
         "fingerprint": schedule.fingerprint,
         "weights_digest": schedule.weights_digest,
         "device_type": schedule.device_type,
@@ -148,6 +153,9 @@ def schedule_from_data(data: Any) -> Schedule:
     inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
     eager_steps = [Fields(item, "A step of 'eager_memory'") for item in fields.items("eager_memory", [])]
     rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
+    capture = fields.text("capture", TRACE)
+    if _VERSIONS.get(capture, VERSION + 1) > fields.count("version"):
+        raise CheckmateError(f"A schedule of version {fields.count('version')} cannot have the capture {brief(capture)}.")
     schedule = Schedule(
         problem=problem_from_data(fields.get("problem")),
         solution=solution_from_data(fields),
@@ -164,6 +172,7 @@ def schedule_from_data(data: Any) -> Schedule:
         drop_logits=fields.flag("drop_logits"),
         arena=fields.flag("arena"),
         eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),
+        capture=capture,
     )
     check_schedule(schedule)
     return schedule
@@ -175,6 +184,7 @@ def summary(schedule: Schedule) -> tuple[str, dict[str, str]]:
     overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
     reserve = f", of which {format_bytes(schedule.reserve_bytes)} is reserved" if schedule.reserve_bytes else ""
     rows = {
+        "capture": schedule.capture,
         "inputs": ", ".join(map(str, schedule.inputs)) or "none",
         "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}",
         "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {format_seconds(schedule.eager_time_s)}"

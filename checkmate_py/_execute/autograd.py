@@ -10,16 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.errors import CheckmateError
+from .._core.errors import AutogradError
 from .._graph import runtime
 from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
-
-
-class AutogradError(CheckmateError, RuntimeError):
-    """Eager raises a RuntimeError for the same faults."""
 
 
 class _Pending:

@@ -6,9 +6,12 @@ from typing import Any, Protocol
 from torch import nn
 
 from .._capture import is_capturing as is_capturing
-from .._core.schedule import Schedule
+from .._core.schedule import LIVE, TRACE, Schedule
+from .._live import is_recording as is_recording
 from .._planning.captured import Call
 from .._planning.planner import Planner
+from .automatic import AutomaticEngine
+from .live import ASKED, LiveEngine
 from .traced import TracedEngine
 
 
@@ -32,4 +35,10 @@ class Engine(Protocol):
 
 
 def start_engine(module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> Engine:
-    return TracedEngine(module, forward, planner, is_frozen)
+    capture = planner.options.capture
+    if is_frozen or capture == TRACE:
+        return TracedEngine(module, forward, planner, is_frozen)
+    if capture == LIVE or any(schedule.capture == LIVE for schedule in planner.schedules):
+        reason = ASKED if capture == LIVE and not planner.loaded else "its schedule was planned that way"
+        return LiveEngine(module, forward, planner, reason)
+    return AutomaticEngine(module, forward, planner)

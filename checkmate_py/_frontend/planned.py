@@ -11,7 +11,8 @@ from torch import nn
 
 from .._planning.captured import Call
 from .._planning.planner import Planner, planner_from_data, planner_to_data
-from .engine import Engine, is_capturing, start_engine
+from .checkpoints import plain_layers, switchable
+from .engine import Engine, is_capturing, is_recording, start_engine
 
 
 class PlannedForward:
@@ -25,7 +26,7 @@ class PlannedForward:
     def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
         self.module, self.planner, self.own_forward = module, planner, own_forward
         self.engine: Engine | None = None  # until the first call, a framework may still change the module
-        self.is_bypassed = False
+        self.is_bypassed, self._switchable = False, list[nn.Module]()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -53,7 +54,8 @@ class PlannedForward:
         return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or self.is_bypassed or (torch.compiler.is_compiling() and is_capturing()):
+        is_part = is_capturing() if torch.compiler.is_compiling() else is_recording()
+        if not torch.is_grad_enabled() or self.is_bypassed or is_part:
             if self.own_forward is not None:
                 return self.own_forward(*args, **kwargs)
             return type(self.module).forward(self.module, *args, **kwargs)
@@ -61,11 +63,14 @@ class PlannedForward:
 
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _run(self, call: Call) -> Any:
-        return self._started().run(call)
+        engine = self._started()
+        with plain_layers(self.module, self._switchable):
+            return engine.run(call)
 
     def _started(self) -> Engine:
         if self.engine is None:
             self.engine = start_engine(self.module, self.__wrapped__, self.planner, self.is_frozen)
+            self._switchable = switchable(self.module)
         return self.engine
 
 

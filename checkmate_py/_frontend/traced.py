@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._capture import Capture, Trace, check_traceable
-from .._core.errors import CheckmateError
+from .._core.errors import CannotTrace, CheckmateError
 from .._core.problem import Step
 from .._core.schedule import Schedule
 from .._execute import Arena, Program, run_step
@@ -17,6 +17,7 @@ from .._planning.captured import Call, CapturedCall
 from .._planning.planner import Planner
 from .._sharing.arena import plan_arena
 from .._torch import private
+from .functions import name_of
 
 _MOST_SHAPES = 512  # whose programs are kept
 _UNCHECKED_ON = {"cuda"}  # where the host's time counts, layouts that were measured are not checked at every step
@@ -45,8 +46,9 @@ class TracedEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
         check_traceable(module)
         self.schedule: Schedule | None = None
+        self.was_differentiated_twice = False
         self._module, self._planner, self._arena = module, planner, Arena()
-        self._capture = Capture(traced_forward(forward, planner.options.drop_logits), type(module).__name__, is_frozen)
+        self._capture = Capture(traced_forward(forward, planner.options.drop_logits), name_of(module), is_frozen)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
 
     def run(self, call: Call) -> Any:
@@ -84,7 +86,7 @@ class TracedEngine:
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
         options = self._planner.options
-        captured = CapturedCall.of(type(self._module).__name__, trace, arguments, call, options.exact, options.arena)
+        captured = CapturedCall.of(name_of(self._module), trace, arguments, call, options.exact, options.arena)
         self._arena.clear()
         kind = captured.graph.device.type
         autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
@@ -115,7 +117,6 @@ def _check_not_aliased(trace: Trace, arguments: Sequence[Any]) -> None:
     storages = private.storage_keys(arguments)
     written = {storages[source] for source in trace.written if source < len(arguments)}
     if sum(key in written for key in storages) > len(written):
-        raise CheckmateError(
-            "The model changes a buffer or an input in place that shares its memory with another. "
-            "Give each its own memory with clone(), or call optimize on a submodule."
-        )
+        why = "changes a buffer or an input in place that shares its memory with another"
+        advice = "Give each its own memory with clone(), or call optimize on a submodule."
+        raise CannotTrace(f"The model {why}. {advice}", f"it {why}")

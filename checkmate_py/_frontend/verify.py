@@ -13,7 +13,9 @@ from .._core.errors import CheckmateError
 from .._measure.agreement import Reference, describe_drift
 from .._measure.trainee import Trainee
 from .._torch.device import is_out_of_memory
-from .api import read_call
+from .api import Model, read_call
+from .functions import Function, module_for, name_of
+from .live import parts_of
 from .planned import engines, planned_forwards
 
 
@@ -57,23 +59,29 @@ class Verdict:
 
 
 def verify(
-    model: nn.Module, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
+    model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
 ) -> Verdict:
     """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generator with eager's.
 
     The model, its gradients, the inputs and the generators are left as they were.
     """
+    model, call = module_for(model), read_call(args, kwargs)
     if isinstance(model, nn.parallel.DistributedDataParallel):
+        if "forward" in vars(model):
+            raise CheckmateError("verify cannot run DDP's own forward on one rank. Call optimize on its `.module`.")
         model = model.module
-    call, forwards = read_call(model, args, kwargs), planned_forwards(model)
+    forwards = planned_forwards(model)
     if not forwards:
-        raise CheckmateError(f"{type(model).__name__} has no plan to verify. Call checkmate_py.optimize on it first.")
+        raise CheckmateError(f"{name_of(model)} has no plan to verify. Call checkmate_py.optimize on it first.")
+    is_whole = forwards[0].module is model
+    if isinstance(model, Function):
+        model = _WithParts(model, *parts_of(model, call))
     trainee = Trainee(model, *call)
     ours = trainee.outcome()
     for engine in engines(model):
         engine.release()  # so that what it keeps between steps is counted
     peak_bytes = trainee.peak_bytes()
-    own = forwards[0].engine if forwards[0].module is model else None
+    own = forwards[0].engine if is_whole else None
     budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
     try:
         with as_eager(model):
@@ -84,6 +92,17 @@ def verify(
             raise
         return Verdict(peak_bytes, budget_bytes)
     return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, *reference.drift(ours))
+
+
+class _WithParts(nn.Module):
+    """A function as a model that owns what it trains."""
+
+    def __init__(self, function: Function, models: list[nn.Module], weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.function, self.models, self.weights = function, nn.ModuleList(models), nn.ParameterList(weights)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function.forward(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -64,6 +65,7 @@ class Trainee:
         """All that one seeded step produces."""
         with self.undone():
             random.seed(1)
+            numpy.random.seed(1)
             for device in {torch.device("cpu"), self.device}:
                 hardware(device).set_generator_state(torch.Generator(device).manual_seed(1).get_state())
             found = self.step() | {"the generator": torch.rand(4, device=self.device)}
@@ -75,19 +77,29 @@ class Trainee:
         """Puts back the weights, buffers and inputs, the modules' attributes, and the generators."""
         tables = [table for module in self.model.modules() for table in (vars(module), private.own_buffers(module))]
         entries, python_state = [dict(table) for table in tables], random.getstate()
-        tensors = [tensor.data for tensor in (*self.model.parameters(), *self.model.buffers(), *self.inputs)]
+        numpy_state = numpy.random.get_state()
+        own = [(item, item.get_state()) for t in tables for item in t.values() if isinstance(item, torch.Generator)]
+        state = (*self.model.parameters(), *self.model.buffers(), *self.inputs)
+        tensors = [tensor.data for tensor in state if _is_dense(tensor)]
         copies = [tensor.to("cpu", copy=True) for tensor in tensors]
         try:
             with hardware(torch.device("cpu")).generator_kept(), hardware(self.device).generator_kept():
                 yield
         finally:
             random.setstate(python_state)
+            numpy.random.set_state(numpy_state)
+            for generator, before_it in own:
+                generator.set_state(before_it)
             for table, before in zip(tables, entries, strict=True):
                 table.clear()
                 table.update(before)
             for tensor, copy in zip(tensors, copies, strict=True):
                 if not torch.equal(tensor.cpu(), copy):  # an expanded input cannot be written, and has not been
                     tensor.copy_(copy)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or nn.parameter.is_lazy(tensor))
 
 
 def median_times_s(steps: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:

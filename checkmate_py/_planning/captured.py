@@ -31,6 +31,19 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 one_at_a_time = threading.RLock()
 
 
+def input_specs(call: Call) -> tuple[InputSpec, ...]:
+    return tuple(
+        InputSpec(f"{part}{private.keystr(path)}", _shape(leaf), str(leaf.dtype).removeprefix("torch."))
+        for part, tree in (("args", call[0]), ("kwargs", dict(sorted(call[1].items()))))
+        for path, leaf in private.tree_flatten_with_path(tree)[0]
+        if isinstance(leaf, torch.Tensor)
+    )
+
+
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
+
+
 @dataclass(frozen=True)
 class CapturedCall:
     """`graph` is eager's, without variants or rewrites. `folded` is the same step with norms folded, if any are.
@@ -66,12 +79,7 @@ class CapturedCall:
         hardware(graph.device)
         for each in (graph, *folded):
             split_nodes(each)
-        specs = tuple(
-            InputSpec(f"{part}{private.keystr(path)}", tuple(leaf.shape), str(leaf.dtype).removeprefix("torch."))
-            for part, tree in (("args", call[0]), ("kwargs", dict(sorted(call[1].items()))))
-            for path, leaf in private.tree_flatten_with_path(tree)[0]
-            if isinstance(leaf, torch.Tensor)
-        )
+        specs = input_specs(call)
         weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
         digest = disk_cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
         inputs = [*arguments, *trace.constants]

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from .search import Options, new_schedule
 
 log = logging.getLogger("checkmate_py")
 
-_FORMAT, _VERSION = "checkmate-saved-model", 1
+_FORMAT, _VERSION = "checkmate-saved-model", 2
 _REPAIR_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
 AUTO_MARGIN = 0.1
 _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
@@ -30,7 +30,7 @@ _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the f
 
 def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     if options.budget.kind == "auto":
-        options = replace(options, budget=Budget("bytes", _free_budget(captured)))
+        options = replace(options, budget=Budget("bytes", free_budget(captured.graph.device, captured.arguments)))
     signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
     identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)
     key, margin = disk_cache.digest(machine(captured.graph.device), *identity), options.settings.margin
@@ -48,12 +48,12 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     return schedule
 
 
-def _free_budget(captured: CapturedCall) -> int:
+def free_budget(device: torch.device, arguments: Sequence[Any]) -> int:
     """Rounded down to five binary digits, so that a small change in free memory still finds the cached schedule."""
-    trained = [item for item in captured.arguments if isinstance(item, torch.nn.Parameter) and item.requires_grad]
+    trained = [item for item in arguments if isinstance(item, torch.nn.Parameter) and item.requires_grad]
     # With accumulation, an earlier step's gradients lie beside the new ones. Those that exist are not free memory.
     to_come = sum(weight.nbytes * (_OPTIMIZER_COPIES + (weight.grad is None)) for weight in trained)
-    free = hardware(captured.graph.device).free_bytes() * (1 - AUTO_MARGIN) - to_come
+    free = hardware(device).free_bytes() * (1 - AUTO_MARGIN) - to_come
     grain = 2 ** max(int(math.log2(max(free, 1))) - 4, 0)
     return max(int(free) // grain * grain, 1)
 
@@ -78,6 +78,11 @@ class Planner:
         twin = Planner(self.options, self.loaded)
         twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
         return twin
+
+    def forget(self, schedule: Schedule) -> None:
+        gone = next(at for at, known in enumerate(self.schedules) if known is schedule)
+        del self.schedules[gone]
+        self._modes = {at - (at > gone): modes for at, modes in self._modes.items() if at != gone}
 
     def schedule_for(self, captured: CapturedCall, mode: Hashable) -> Schedule:
         """`mode` stands for all that changes the graph, but for the inputs."""
@@ -157,6 +162,8 @@ def planner_from_data(data: dict[str, Any]) -> Planner:
     Fields(data, "The saved model").check_format(_FORMAT, _VERSION)
     given, schedules = data["options"], [schedule_from_data(schedule) for schedule in data["schedules"]]
     options = Options(**given | {"budget": Budget(**given["budget"]), "settings": Settings(**given["settings"])})
+    if data["is_loaded"]:
+        options = replace(options, capture=schedules[0].capture)
     planner = Planner(options, schedules[0] if data["is_loaded"] else None)
     planner.schedules, planner._modes = schedules, {at: set(modes) for at, modes in data["modes"].items()}
     return planner

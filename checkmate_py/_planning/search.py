@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from .._core.budget import Budget, format_bytes, parse_budget, parse_size
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.problem import Problem, Step
-from .._core.schedule import Schedule
+from .._core.schedule import LIVE, TRACE, Schedule
 from .._core.solution import Solution
 from .._rewrites import FOLD, Rewrites
 from .._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
@@ -29,17 +29,22 @@ class Options:
     reserve_bytes: int = 0
     drop_logits: bool = False
     arena: bool = False
+    capture: str = "auto"
 
     @staticmethod
     def read(
         budget: object, solver_options: dict, exact: bool = False, reserve: object = 0, drop_logits: bool = False,
-        arena: bool = False,
+        arena: bool = False, capture: object = "auto",
     ) -> "Options":  # fmt: skip
         for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena)):
             if not isinstance(flag, bool):
                 raise CheckmateError(f"`{name}` must be True or False, found {brief(flag)}.")
+        word = capture.strip().lower() if isinstance(capture, str) else ""
+        if word not in ("auto", TRACE, LIVE):
+            raise CheckmateError(f"`capture` must be 'auto', 'trace' or 'live', found {brief(capture)}.")
         settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
-        return Options(parse_budget(budget), settings, exact, parse_size(reserve, "the reserve"), drop_logits, arena)
+        reserve_bytes = parse_size(reserve, "the reserve")
+        return Options(parse_budget(budget), settings, exact, reserve_bytes, drop_logits, arena, word)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,10 @@ class Eager:
 
     @staticmethod
     def of(captured: CapturedCall) -> "Eager":
-        problem = captured.eager_problem
+        return Eager.of_problem(captured.eager_problem)
+
+    @staticmethod
+    def of_problem(problem: Problem) -> "Eager":
         replay = eager_cost(problem)
         forward_s = sum(op.variants[0].time for op in problem.ops if op.kind == "forward")
         return Eager(

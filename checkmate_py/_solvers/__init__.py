@@ -3,8 +3,9 @@
 from . import auto, baselines  # noqa: F401
 from .families import keep_variants
 from .local_search import compile_search as warm_up
+from .refit import refit
 from .settings import Settings
-from .solve import check_settings, could_fit, eager_cost, eager_peak_bytes, solve, solve_with
+from .solve import check_settings, could_fit, eager_cost, eager_peak_bytes, leanest_steps, solve, solve_with
 from .task import SOLVERS
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "eager_cost",
     "eager_peak_bytes",
     "keep_variants",
+    "leanest_steps",
+    "refit",
     "solve",
     "solve_with",
     "warm_up",

@@ -62,6 +62,13 @@ def solve_with(problem: Problem, budget: Budget, settings: Settings, start: Sequ
     return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes, start), clock, settings.time_limit)
 
 
+def leanest_steps(problem: Problem, settings: Settings) -> tuple[Step, ...]:
+    """The solver's floor: its steps with the lowest peak, which are the same in every run."""
+    clock = Clock()
+    solving = _Solving(problem, settings, clock)
+    return solving.numbered.steps(_watch(solving.lean, clock, settings.time_limit))
+
+
 def could_fit(problem: Problem, budget_bytes: int) -> bool:
     """False if some op does not fit even on its own."""
     return least_peak(NumberedProblem(problem)) <= budget_bytes
@@ -108,7 +115,7 @@ class _Solving:
         unit = NumberedProblem(self.numbered.problem, count_steps=True)
         return self.solver.floor(Task(unit, 0, self.clock.stopped(), replace(self.settings, seed=0, write_model=None)))
 
-    def _lean(self) -> Plan:
+    def lean(self) -> Plan:
         if (plan := self.floor()) is None:
             raise CheckmateError(
                 f"The solver {self.settings.solver} found no valid schedule at any budget. Look for a value that is "
@@ -126,8 +133,8 @@ class _Solving:
         return budget
 
     def solve(self, budget_bytes: int | None, known: Sequence[Step]) -> Solution:
-        start = self._lean() if budget_bytes is None else self.numbered.plan(known) or None
-        budget = self._budget_for(self.numbered.peak(self._lean())) if budget_bytes is None else budget_bytes
+        start = self.lean() if budget_bytes is None else self.numbered.plan(known) or None
+        budget = self._budget_for(self.numbered.peak(self.lean())) if budget_bytes is None else budget_bytes
         task = Task(self.numbered, self._usable(budget), self.clock, self.settings, self.floor, start)
         try:
             outcome = self.solver.run(task)
@@ -135,7 +142,7 @@ class _Solving:
             outcome = Outcome(None)
         plan = task.best([outcome.plan, start])
         if not task.fits(plan):
-            plan = self._lean()
+            plan = self.lean()
         assert plan is not None
         bound = self._bound(task, budget, outcome, plan)
         if not task.fits(plan):

@@ -86,5 +86,6 @@ class Analysis:
 
 
 def short_name(op_name: str) -> str:
-    """`convolution_backward.input` for `convolution_backward_12.input`."""
-    return ".".join(part.rstrip("0123456789").rstrip("_") or part for part in op_name.split("."))
+    """`convolution_backward.input` for `convolution_backward_12.input`. A live op's name begins with its module."""
+    parts = op_name.rpartition("/")[2].split(".")
+    return ".".join(part.rstrip("0123456789").rstrip("_") or part for part in parts)

@@ -30,6 +30,7 @@ def compare(
     solvers: Sequence[str] | None = None,
     measure: bool = False,
     jobs: int | None = None,
+    capture: str = "auto",
     **solver_options: Any,
 ) -> Comparison:
     """Solve a Problem, or a model's step on these arguments, with each solver at each budget.
@@ -51,7 +52,7 @@ def compare(
     else:
         from .contest import Contest
 
-        contest = Contest(source, args, kwargs)
+        contest = Contest(source, args, kwargs, capture)
         problem = contest.problem
     eager, peak_bytes = eager_cost(problem), eager_peak_bytes(problem)
 

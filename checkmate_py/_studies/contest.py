@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 from .._core.progress import progress_bar
 from .._core.solution import Solution
-from .._frontend.api import capture_call, optimize, read_call, restore
+from .._frontend.api import check_module, optimize, read_call, restore
+from .._frontend.steps import capture_step
 from .._measure.trainee import Trainee, median_times_s
-from .._planning.search import Eager, Found, Options, safe_problem
+from .._planning.search import Options
 from .._torch import private
 from .table import FAILED, Cell
 
@@ -25,18 +26,17 @@ _ROUNDS = 5
 class Contest:
     """All solvers get the same problem: eager's graph with its variants, and no rewrites."""
 
-    def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.model, self.call, self.options = model, read_call(model, args, kwargs), Options.read(1, {})
-        self.captured = capture_call(model, args, kwargs, self.options)
-        self.problem = safe_problem(self.captured, {})
+    def __init__(self, model: nn.Module, args: Any, kwargs: Any, capture: str) -> None:
+        self.model, self.call = check_module(model), read_call(args, kwargs)
+        self.options = Options.read(1, {}, capture=capture)
+        self.step = capture_step(model, self.call, self.options)
+        self.problem = self.step.safe_problem()
 
     def measured(self, results: list[tuple[Cell, Solution | None]]) -> list[Cell]:
-        eager, predicted = self._copy(), Eager.of(self.captured)
+        eager, predicted = self._copy(), self.step.eager()
 
         def planned(solution: Solution, model: nn.Module) -> None:
-            optimize(
-                model, schedule=Found({}, self.problem, solution).as_schedule(self.captured, predicted, self.options)
-            )
+            optimize(model, schedule=self.step.as_schedule(solution, self.options))
 
         entries = [(cell, solution and partial(planned, solution)) for cell, solution in results]
         entries += [(Cell("eager", None, "measured"), restore), (Cell("blocks", None, "measured"), _checkpoint_blocks)]  # type: ignore[list-item]

@@ -13,13 +13,11 @@ from torch import Tensor, nn
 
 from .._core.budget import Budget, format_bytes, parse_size
 from .._core.errors import BudgetTooSmall, CheckmateError, OpTooLarge, brief
-from .._core.schedule import Schedule
-from .._frontend.api import capture_call, optimize, read_call, restore
-from .._measure.extract import build_problem
+from .._core.schedule import LIVE, Schedule
+from .._frontend.api import check_module, optimize, read_call, restore
+from .._frontend.steps import CapturedStep, capture_step
 from .._measure.trainee import Trainee
-from .._planning.planner import make_schedule
-from .._planning.search import Eager, Options
-from .._solvers import eager_cost
+from .._planning.search import Options
 from .._torch import private
 from .._torch.device import hardware, is_out_of_memory
 
@@ -64,6 +62,7 @@ def max_batch(
     max_overhead: float | None = None,
     exact: bool = False,
     drop_logits: bool = False,
+    capture: str = "auto",
     **solver_options: Any,
 ) -> BatchLimit:
     """The largest batch, to within 2%, for which weights, optimizer state, inputs and a step fit in `memory`.
@@ -74,8 +73,9 @@ def max_batch(
     """
     if max_overhead is not None and not (isinstance(max_overhead, numbers.Real) and max_overhead >= 0):
         raise CheckmateError(f"The overhead must be a share of eager's time, such as 0.3, found {brief(max_overhead)}.")
-    options = Options.read(1, {"time_limit": _TIME_LIMIT_S} | solver_options, exact, drop_logits=drop_logits)
-    call, memory_bytes = read_call(model, args, kwargs), parse_size(memory, "the memory")
+    solver_options = {"time_limit": _TIME_LIMIT_S} | solver_options
+    options = Options.read(1, solver_options, exact, drop_logits=drop_logits, capture=capture)
+    model, call, memory_bytes = check_module(model), read_call(args, kwargs), parse_size(memory, "the memory")
     make_optimizer, example = _optimizer(optimizer), Trainee(_twin(model), *call)
     with example.undone():
         trial = _Trial(example, memory_bytes, make_optimizer, options)
@@ -171,21 +171,22 @@ class _Trial:
 
     def eager_fits(self, batch: int) -> bool:
         trainee, room = self._sized(batch)
-        if room <= 0:
-            return False
-        captured = capture_call(trainee.model, trainee.args, trainee.kwargs, replace(self.options, drop_logits=False))
-        every = {(node.name, variant.name) for node in captured.graph.nodes for variant in node.variants}
-        problem = build_problem(captured.graph, captured.name, captured.profiler, only=every, estimate=True)
-        return eager_cost(problem).peak_bytes <= room
+        return room > 0 and self._step(trainee, replace(self.options, drop_logits=False)).eager_peak_bytes() <= room
+
+    def _step(self, trainee: Trainee, options: Options) -> CapturedStep:
+        """A model that has gone live at one size is not traced again at the next."""
+        step = capture_step(trainee.model, (trainee.args, dict(trainee.kwargs)), options)
+        if step.capture == LIVE and not self.options.drop_logits:
+            self.options = replace(self.options, capture=LIVE)
+        return step
 
     def plan(self, max_overhead: float | None, batch: int) -> Schedule | None:
         trainee, room = self._sized(batch)
         if room <= 0:
             return None
         log.info("Trying a batch of %d.", batch)
-        captured = capture_call(trainee.model, trainee.args, trainee.kwargs, self.options)
-        schedule = make_schedule(captured, replace(self.options, budget=Budget("bytes", room)))
-        eager = Eager.of(captured)
+        step = self._step(trainee, self.options)
+        schedule, eager = step.schedule(replace(self.options, budget=Budget("bytes", room))), step.eager()
         allowed_s = eager.forward_s if max_overhead is None else max_overhead * eager.time_s
         return schedule if schedule.time_s <= eager.time_s + allowed_s or not schedule.recomputed else None
 

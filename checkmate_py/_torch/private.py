@@ -6,7 +6,7 @@ import logging
 import traceback
 import types
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -195,6 +195,14 @@ def storage_keys(items: Sequence[Any]) -> list[int | None]:
     return [torch._C._storage_id(item) if isinstance(item, torch.Tensor) else None for item in items]  # type: ignore[attr-defined]
 
 
+def dense_storage_keys(items: Iterable[Any]) -> Iterator[int]:
+    """Those of the items that are tensors with one storage."""
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            with contextlib.suppress(RuntimeError):
+                yield torch._C._storage_id(item)  # type: ignore[attr-defined]
+
+
 def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -277,14 +285,23 @@ def allocations(work: Callable[[], object], device_type: str) -> list[int]:
 
     The legacy profiler's state belongs to one thread, so it can run on another beside the user's own profiler.
     """
+    start_allocations()
+    try:
+        work()
+    finally:
+        sizes = stop_allocations(device_type)
+    return sizes
+
+
+def start_allocations() -> None:
     config = torch._C._profiler.ProfilerConfig(
         profiler_legacy.ProfilerState.CPU, False, True, False, False, False, torch._C._profiler._ExperimentalConfig()
     )
     torch._C._autograd._enable_profiler_legacy(config)
-    try:
-        work()
-    finally:
-        threads: list[list[Any]] = torch._C._autograd._disable_profiler_legacy()
+
+
+def stop_allocations(device_type: str) -> list[int]:
+    threads: list[list[Any]] = torch._C._autograd._disable_profiler_legacy()
     found = ([event for event in events if event.kind() == "memory_alloc"] for events in threads)
     ordered = heapq.merge(*found, key=lambda event: event.start_us())
     return [size for event in ordered if (size := getattr(event, f"{device_type}_memory_usage")())]

@@ -1,0 +1,50 @@
+"""The plan takes the place of a model's own gradient checkpointing."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import nn
+
+from .functions import name_of
+
+log = logging.getLogger("checkmate_py")
+
+_FUNCTION = "_gradient_checkpointing_func"  # what transformers and diffusers call in place of a layer
+
+_told: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def switchable(model: nn.Module) -> list[nn.Module]:
+    """The modules that have Hugging Face's switch. A trainer may turn it on at any time."""
+    return [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]
+
+
+@contextlib.contextmanager
+def plain_layers(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
+    """For one call. The switch itself stays on, as it also turns the key-value cache off."""
+    own = [(vars(m), vars(m)[_FUNCTION]) for m in modules if m.gradient_checkpointing and vars(m).get(_FUNCTION)]
+    if own and any(module.training for module in modules):
+        note_replaced(model)
+    for attributes, _ in own:
+        attributes[_FUNCTION] = _just_call
+    try:
+        yield
+    finally:
+        for attributes, function in own:
+            attributes[_FUNCTION] = function
+
+
+def note_replaced(model: nn.Module) -> None:
+    if model not in _told:
+        _told.add(model)
+        log.warning(
+            "The plan takes the place of the gradient checkpointing in %s. checkmate_py.restore gives it back.",
+            name_of(model),
+        )
+
+
+def _just_call(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return layer(*args, **kwargs)

@@ -1,0 +1,51 @@
+"""Lets a function be planned as a module is."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._core.errors import CheckmateError, brief
+
+_HOLDER = "_checkmate_module"
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def module_for(target: object) -> nn.Module:
+    """The module itself, the one behind an optimized function, or a new one around any other function."""
+    if isinstance(target, nn.Module):
+        return target
+    if not callable(target) or isinstance(target, type):
+        raise CheckmateError(f"Expected a torch.nn.Module or a function, found {brief(target)}.")
+    holder = getattr(target, _HOLDER, None)
+    owner = getattr(target, "__func__", target)
+    return holder[0] if holder and holder[1]() is owner else Function(target)
+
+
+def as_function(holder: Function) -> Callable[..., Any]:
+    """A real function, so that it can be a method too."""
+
+    @functools.wraps(holder.function, updated=())
+    def optimized(*args: Any, **kwargs: Any) -> Any:
+        return holder.forward(*args, **kwargs)
+
+    # Another decorator copies the attribute to its own wrapper, which is then a function like any other.
+    setattr(optimized, _HOLDER, (holder, weakref.ref(optimized)))
+    return optimized
+
+
+def name_of(module: nn.Module) -> str:
+    if not isinstance(module, Function):
+        return type(module).__name__
+    function = getattr(module.function, "func", module.function)
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,0 +1,125 @@
+"""One training step of a model, captured either way and not run: what `plan`, `extract` and the studies work on."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from .._capture import Capture, check_traceable
+from .._core.errors import CannotTrace
+from .._core.problem import Problem
+from .._core.schedule import LIVE, TRACE, Schedule
+from .._core.solution import Solution
+from .._measure.extract import build_problem
+from .._planning.captured import Call, CapturedCall
+from .._planning.live import LiveCall, first_schedule
+from .._planning.planner import make_schedule
+from .._planning.search import Eager, Found, Options, safe_problem
+from .._solvers import eager_cost
+from .automatic import check_faithful, note_live
+from .checkpoints import plain_layers, switchable
+from .functions import name_of
+from .live import ASKED, check_options, rehearse
+from .planned import PlannedForward
+from .traced import traced_forward
+
+
+class CapturedStep(Protocol):
+    capture: str
+
+    def problem(self) -> Problem:
+        """Eager's ops with all their variants."""
+
+    def safe_problem(self) -> Problem:
+        """The same, with only the variants that can run whatever the weights are."""
+
+    def eager(self) -> Eager: ...
+
+    def eager_peak_bytes(self) -> int:
+        """Quicker than `eager`, where times need not be measured for it."""
+
+    def schedule(self, options: Options) -> Schedule: ...
+
+    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
+        """From a solution of the safe problem."""
+
+
+def capture_step(model: nn.Module, call: Call, options: Options) -> CapturedStep:
+    forward: Any = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
+    reason = ASKED
+    with plain_layers(model, switchable(model)):
+        if options.capture != LIVE:
+            try:
+                if options.capture != TRACE:
+                    check_faithful(dict(model.named_modules()))
+                return _Traced(_trace(model, forward, call, options))
+            except CannotTrace as refusal:
+                if options.capture == TRACE:
+                    raise
+                reason = refusal.reason
+        check_options(options, name_of(model), reason)
+        step = _Live(rehearse(model, forward, call))
+    if options.capture != LIVE:
+        note_live(model, reason)
+    return step
+
+
+def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> CapturedCall:
+    name = name_of(model)
+    check_traceable(model)
+    with torch.enable_grad():
+        capture = Capture(traced_forward(forward, options.drop_logits), name)
+        return capture.peek(
+            lambda trace, given: CapturedCall.of(name, trace, given, call, options.exact, options.arena), *call
+        )
+
+
+class _Traced:
+    capture = TRACE
+
+    def __init__(self, captured: CapturedCall) -> None:
+        self.captured = captured
+
+    def problem(self) -> Problem:
+        return self.captured.problem({})
+
+    def safe_problem(self) -> Problem:
+        return safe_problem(self.captured, {})
+
+    def eager(self) -> Eager:
+        return Eager.of(self.captured)
+
+    def eager_peak_bytes(self) -> int:
+        graph, name, profiler = self.captured.graph, self.captured.name, self.captured.profiler
+        every = {(node.name, variant.name) for node in graph.nodes for variant in node.variants}
+        return eager_cost(build_problem(graph, name, profiler, only=every, estimate=True)).peak_bytes
+
+    def schedule(self, options: Options) -> Schedule:
+        return make_schedule(self.captured, options)
+
+    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
+        return Found({}, self.safe_problem(), solution).as_schedule(self.captured, self.eager(), options)
+
+
+class _Live:
+    capture = LIVE
+
+    def __init__(self, call: LiveCall) -> None:
+        self._call = call
+
+    def problem(self) -> Problem:
+        return self._call.problem()
+
+    safe_problem = problem
+
+    def eager(self) -> Eager:
+        return self._call.eager
+
+    def eager_peak_bytes(self) -> int:
+        return self._call.eager.peak_bytes
+
+    def schedule(self, options: Options) -> Schedule:
+        return first_schedule(self._call, options)
+
+    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
+        return self._call.as_schedule(self.problem(), solution, options)

@@ -1,0 +1,222 @@
+"""A recorded forward and its backward, as problems for the solvers, and their answers as programs.
+
+A value of zero bytes, a token, follows each op and so pins the order of first runs. Calls are named as `scopes` has it,
+and a call's results are its name with ":0", ":1" and so on.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from .._core.budget import format_bytes
+from .._core.problem import Op, Problem, Step, Variant
+from .._core.simulator import buffers_of
+from .backward import Program
+from .costs import Costs
+from .forward import Forward
+from .gradients import read_gradients
+from .ledger import NOTHING, Entry
+from .scopes import module_of
+from .values import OUTSIDE
+
+VARIANT = "default"
+TOKEN = ":done"
+
+_HELD = "outputs"
+_SCALARS_BYTES = 16  # a scalar loss and its gradient, which a caller makes outside the model
+_NOTABLE = 1 / 16  # of the largest value. When Python lets go of a smaller one is left to the guard in forward
+# Beside a sharded module's weights lie the next one's, the buffer that they come in, and that for their gradients.
+_GATHERED_COPIES = 4
+
+
+class LiveStep:
+    """`spare_bytes`, which the planner sets, are left free between forward and backward."""
+
+    def __init__(self, name: str, forward: Forward, costs: Costs) -> None:
+        self.name, self.spare_bytes, self._log, self._costs = name, 0, forward.log, costs
+        self.gradients = read_gradients(forward, costs)
+        self.kept = forward.kept  # measuring may have dropped some
+        self._fixed = {value.number for value in forward.ledger.fixed_values()} - {OUTSIDE}
+        self._values, entries = set(forward.backward.values), self._log.entries
+        self._names = {number: f"{e.name}:{at}" for e in entries for at, number in enumerate(e.outputs)}
+        self._stages = self.gradients.stages
+        self._reads = [
+            list(dict.fromkeys(s.value.number for s in stage.saved if s.value and s.value.number in self._names))
+            for stage in self._stages
+        ]
+        self._stage_of = {saved.number: at for at, stage in enumerate(self._stages) for saved in stage.saved}
+        for stage in self._stages:
+            stage.saved = []
+        self._until = self._last_stages()
+        self._replayable = [e for e in entries if not e.once and any(n in self._until for n in e.outputs)]
+
+    def _last_stages(self) -> dict[int, int]:
+        """For each value that backward may need, the last stage that may."""
+        until = {number: at for at, numbers in enumerate(self._reads) for number in numbers}
+        for entry in reversed(self._log.entries):
+            if not entry.once and (last := max((until.get(n, -1) for n in entry.outputs), default=-1)) >= 0:
+                until.update((number, max(until.get(number, -1), last)) for number in entry.inputs)
+        return until
+
+    @cached_property
+    def held_bytes(self) -> int:
+        """What stays until backward ends, whatever the schedule."""
+        log = self._log
+        held = sum(log.sizes[number] for number in log.held | (self._fixed - self._until.keys()))
+        gathered = _GATHERED_COPIES * max(log.gathered_bytes.values(), default=0)
+        return held + log.copied_bytes + gathered + self._costs.rounding.most(_SCALARS_BYTES // 2) * 2
+
+    @cached_property
+    def _pinned(self) -> list[int]:
+        """The values that cannot be replayed, and that backward may need. Each is held until it no longer may."""
+        return sorted((self._fixed & self._until.keys()) - self._log.roots)
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(self._log.sizes[number] for number in self._pinned)
+
+    @property
+    def forward_bytes(self) -> int:
+        """What forward needs, however little is kept. It is known only for the calls that ran while nothing was."""
+        return self._log.least_bytes + (_GATHERED_COPIES - 1) * max(self._log.gathered_bytes.values(), default=0)
+
+    def describe_forward(self) -> str:
+        log, at = self._log, min(self._log.least_at, len(self._log.entries) - 1)
+        gone = {entry.overwrites for entry in log.entries[:at]}
+        held = [n for e in log.entries[:at] for n in e.outputs if log.released.get(n, at + 1) > at and n not in gone]
+        largest = sorted(held, key=lambda number: -log.sizes[number])[:3]
+        names = ", ".join(f"{self._names[number]} ({format_bytes(log.sizes[number])})" for number in largest)
+        need = f"{log.entries[at].name}, which needs {format_bytes(log.entries[at].cost.peak_bytes)}"
+        return f"{need} while the model's own code holds {len(held)} tensors" + (f", such as {names}" if names else "")
+
+    def describe_pinned(self) -> str:
+        largest = sorted(self._pinned, key=lambda number: -self._log.sizes[number])[:3]
+        return ", ".join(f"{self._names[n]} ({format_bytes(self._log.sizes[n])})" for n in largest)
+
+    # Problems
+
+    def eager(self) -> Problem:
+        """The whole, with the sizes that the allocator usually counts, and without what only replays need."""
+        spare_bytes, self.spare_bytes = self.spare_bytes, 0
+        problem, self.spare_bytes = self.whole(), spare_bytes
+        slack = self._costs.rounding.slack
+        values = {name: size - slack if size > 2 * slack else size for name, size in problem.values.items()}
+        values[_HELD] -= min(self._log.copied_bytes, values[_HELD])
+        return replace(problem, values=values)
+
+    def whole(self) -> Problem:
+        """Forward and backward."""
+        ops, token = [], ()
+        for op in self._forward_ops():
+            (variant,) = op.variants
+            inputs, outputs, token = (*variant.inputs, *token), (*variant.outputs, op.name + TOKEN), (op.name + TOKEN,)
+            chained = Variant(VARIANT, inputs, outputs, variant.time, variant.workspace, variant.overwrites)
+            ops.append(Op(op.name, (chained,), op.once, kind=op.kind, module=op.module))
+        return self._problem([*ops, *self._backward_ops(token)])
+
+    def rest(self, kept: Collection[int]) -> Problem:
+        """Backward alone, after a forward that has kept these values."""
+        there = tuple(self._names[n] for n in sorted({*self._pinned, *kept} & self._until.keys()))
+        start = Op("start", (Variant(VARIANT, (), (*there, "start" + TOKEN), 0.0),), once=True, kind="forward")
+        boundary, *stages = self._backward_ops(("start" + TOKEN,))
+        # A sharded module's weights are there again only once its backward has begun.
+        opening = {stage.unit: before.name + TOKEN for before, stage in reversed(list(zip(self._stages, self._stages[1:], strict=False)))}  # fmt: skip
+        opening[0] = boundary.name + TOKEN
+        replays = [self._call_op(e, (opening[e.unit],)) for e in self._replayable if e.unit in opening]
+        return self._problem([start, boundary, *replays, *stages])
+
+    def _problem(self, ops: list[Op]) -> Problem:
+        sizes = {name: self._log.sizes[number] for number, name in self._names.items()}
+        sizes |= {_gradient(number): size for number, size in enumerate(self.gradients.sizes)}
+        sizes[_HELD] = self.held_bytes
+        values = {name: sizes.get(name, 0) for op in ops for name in op.variants[0].outputs}
+        results = (_HELD, *map(_gradient, self.gradients.results))
+        return Problem(self.name, values, results, tuple(ops), self._costs.hardware.name())
+
+    def _call_op(self, entry: Entry, gate: tuple[str, ...] = ()) -> Op:
+        """With a `gate` it is a replay."""
+        names, roots = self._names, self._log.roots
+        inputs = dict.fromkeys(names[n] for n in entry.inputs if n not in roots and n in names)
+        is_in_place = entry.overwrites in names and self._log.sizes[entry.overwrites] == self._log.sizes[entry.outputs[0]]
+        variant = Variant(
+            VARIANT, (*inputs, *gate), tuple(names[number] for number in entry.outputs), entry.cost.time_s,
+            entry.cost.workspace, names[entry.overwrites] if is_in_place else None,
+        )  # fmt: skip
+        return Op(entry.name, (variant,), entry.once, bool(gate), "forward", module_of(entry.name))
+
+    def _forward_ops(self) -> Iterator[Op]:
+        """The calls that backward may need. Each run of others is one op, which also reads what Python lets go there."""
+        log, names = self._log, self._names
+        notable = _NOTABLE * max(log.sizes, default=0)
+        tracked = {n for e in log.entries if any(n in self._until or log.sizes[n] > notable for n in e.outputs) for n in e.outputs}  # fmt: skip
+        tracked.update(e.overwrites for e in reversed(log.entries) if e.outputs[0] in tracked and e.overwrites != NOTHING)
+        last_read = {number: at for at, entry in enumerate(log.entries) for number in entry.inputs}
+        let_go: dict[int, list[int]] = {}
+        for number, at in log.released.items():
+            if number in tracked and log.sizes[number] > notable and at > last_read.get(number, -1) + 1:
+                let_go.setdefault(at - 1, []).append(number)
+        yield Op("python", (Variant(VARIANT, (), (), 0.0, self.forward_bytes),), once=True, kind="forward")
+        reads: list[int] = []
+        time_s, need_bytes, made = 0.0, 0, set[int]()
+        for at, entry in enumerate((*log.entries, None)):
+            if entry is not None and tracked.isdisjoint(entry.outputs) and entry.overwrites not in made:
+                reads += [number for number in (*entry.inputs, *let_go.get(at, ())) if number in made]
+                time_s, need_bytes = time_s + entry.cost.time_s, max(need_bytes, entry.cost.peak_bytes)
+                continue
+            if reads or time_s:
+                inputs = tuple(dict.fromkeys(names[number] for number in reads if number not in log.roots))
+                variant, name = Variant(VARIANT, inputs, (), time_s, need_bytes), log.entries[at - 1].name
+                yield Op(f"{name}.python", (variant,), once=True, kind="forward", module=module_of(name))
+            if entry is not None:
+                is_needed = any(number in self._until for number in entry.outputs)
+                inputs_made = tuple(number for number in entry.inputs if number in made)
+                overwrites = entry.overwrites if entry.overwrites in made else NOTHING
+                yield self._call_op(
+                    entry._replace(inputs=inputs_made, overwrites=overwrites, once=entry.once or not is_needed)
+                )
+                made.update(entry.outputs)
+                made.discard(entry.overwrites)
+                reads, time_s, need_bytes = [number for number in let_go.get(at, ()) if number in made], 0.0, 0
+
+    def _backward_ops(self, token: tuple[str, ...]) -> list[Op]:
+        ending: dict[int, list[int]] = {}
+        for number in self._pinned:
+            ending.setdefault(self._until[number], []).append(number)
+        ops = []
+        for at, (stage, reads) in enumerate(zip(self._stages, self._reads, strict=True)):
+            read = dict.fromkeys(self._names[n] for n in (*reads, *ending.get(at, ())) if n not in self._log.roots)
+            inputs, token = (*read, *map(_gradient, stage.inputs), *token), (stage.name + TOKEN,)
+            outputs = (*map(_gradient, stage.outputs), *token, *([] if at else [_HELD]))
+            workspace = stage.workspace if at else max(stage.workspace, self.spare_bytes)
+            variant = Variant(VARIANT, inputs, outputs, stage.time_s, workspace)
+            ops.append(Op(stage.name, (variant,), True, False, "backward" if at else "boundary", module_of(stage.name)))
+        return ops
+
+    # Programs
+
+    def program(self, rest: Problem, steps: Sequence[Step]) -> Program:
+        """From steps for a problem that `rest` gave."""
+        numbers = {name: number for number, name in self._names.items() if number in self._until}
+        numbers = {name: n for name, n in numbers.items() if n not in self._fixed and n in self._values}
+        calls = {entry.name: at for at, entry in enumerate(self._log.entries)}
+        ending: dict[int, list[int]] = {}
+        kept = set()
+        for buffer in buffers_of(rest, steps):
+            if buffer.value in numbers:
+                ending.setdefault(buffer.last_step, []).append(~numbers[buffer.value])
+                if buffer.first_step == 0 < buffer.last_step:
+                    kept.add(numbers[buffer.value])
+        actions: list[tuple[int, ...]] = [()]
+        pending: list[int] = []
+        for at, (name, _) in list(enumerate(steps))[2:]:
+            if name in calls:
+                unused = (~n for n in self._log.entries[calls[name]].outputs if n not in self._until and n in self._values)
+                pending += [calls[name], *ending.get(at, ()), *unused]
+            else:
+                actions.append(tuple(pending))
+                pending = list(ending.get(at, ()))
+        return Program(frozenset(kept), self._stage_of, tuple(actions))
+
+
+def _gradient(number: int) -> str:
+    return f"gradient_{number}"

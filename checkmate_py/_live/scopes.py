@@ -1,0 +1,87 @@
+"""Names each call by its module, its op and its ordinal there, so that a skipped layer renumbers nothing else."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._torch import private
+from .._torch.private_autograd import never_compiled, next_node_number
+
+_SHARDED = {"FSDPModule"}
+
+
+class Directory:
+    """The modules that a model or a function has called, from step to step. `roots` are the outermost ones."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.roots: list[nn.Module] = []
+        self.buffers: set[int] = set()
+        self.on_new_root: Callable[[nn.Module], object] | None = None
+        self.places: dict[int, tuple[str, bool, nn.Module]] = {}  # the path, and whether it is sharded
+        self._model = model
+        if model is not None:
+            self._add(model, "")
+
+    def refresh(self) -> None:
+        """Buffers may have been replaced."""
+        tensors = (t for _, _, module in self.places.values() for t in private.own_buffers(module).values())
+        self.buffers.clear()
+        self.buffers.update(private.dense_storage_keys(tensors))
+
+    def meet(self, module: nn.Module, caller: str) -> tuple[str, bool, nn.Module]:
+        """One that is not known yet. If it is made anew in each forward, as a loss may be, it is not remembered."""
+        if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
+            return caller, False, module
+        paths = {id(inner): path for path, inner in self._model.named_modules()} if self._model else {}
+        self._add(module, paths.get(id(module), f"model{len(self.roots)}"), is_root=id(module) not in paths)
+        self.refresh()
+        return self.places[id(module)]
+
+    def _add(self, outer: nn.Module, prefix: str, is_root: bool = True) -> None:
+        if is_root:
+            self.roots.append(outer)
+            if self.on_new_root is not None:
+                self.on_new_root(outer)
+        for path, module in outer.named_modules(prefix=prefix):
+            is_sharded = any(kind.__name__ in _SHARDED for kind in type(module).__mro__)
+            self.places.setdefault(id(module), (path, is_sharded, module))
+
+
+class Scope:
+    """Where one forward is. `unit` numbers the visit to the innermost sharded module, and is 0 outside any."""
+
+    def __init__(self, directory: Directory) -> None:
+        self.path, self.unit = "", 0
+        self.changes: list[tuple[int, str, int]] = []  # autograd's next number, and the path and the unit from there
+        self._directory, self._thread = directory, threading.get_ident()
+        self._counts: dict[str, int] = {}
+        self._outer: list[tuple[nn.Module, str, int]] = []
+
+    def name(self, op: str) -> str:
+        stem = f"{self.path}/{op}"
+        self._counts[stem] = count = self._counts.get(stem, 0) + 1
+        return f"{stem}_{count}"
+
+    @never_compiled
+    def enter(self, module: nn.Module, _: Any) -> None:
+        if threading.get_ident() == self._thread:
+            self._outer.append((module, self.path, self.unit))
+            self.path, is_sharded, _ = self._directory.places.get(id(module)) or self._directory.meet(module, self.path)
+            if is_sharded:
+                self.unit = len(self.changes) + 1
+            self.changes.append((next_node_number(), self.path, self.unit))
+
+    @never_compiled
+    def leave(self, module: nn.Module, *_: Any) -> None:
+        """Modules whose exception the model has caught never left."""
+        while threading.get_ident() == self._thread and self._outer:
+            entered, self.path, self.unit = self._outer.pop()
+            if entered is module:
+                self.changes.append((next_node_number(), self.path, self.unit))
+                return
+
+
+def module_of(name: str) -> str:
+    return name.rpartition("/")[0]

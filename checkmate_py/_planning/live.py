@@ -1,0 +1,294 @@
+"""Plans live steps: solves for the first, and fits that answer to each later one."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .._core import disk_cache
+from .._core.budget import Budget, format_bytes
+from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.fields import Fields
+from .._core.problem import Problem, Step
+from .._core.schedule import LIVE, InputSpec, Schedule
+from .._core.simulator import simulate
+from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, Solution, solution_from_data, solution_to_data
+from .._live import LiveStep, Program
+from .._measure.profile import machine
+from .._solvers import could_fit, leanest_steps, refit, solve_with
+from .._torch.ranks import once_for_all
+from .guide import Guide
+from .planner import Planner, free_budget
+from .search import Eager, Options
+
+log = logging.getLogger("checkmate_py")
+
+_MOST_SCHEDULES = 16
+_REFIT_MARGIN = 0.01  # sizes that have changed once will change again
+_LOSS_COPIES = 3  # of the outputs, which a loss outside the model usually takes beside them and their gradient
+_LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
+
+
+@dataclass
+class LiveCall:
+    """One recorded call of a model. `weights` are its parameters."""
+
+    step: LiveStep
+    inputs: tuple[InputSpec, ...]
+    weights: Sequence[torch.Tensor]
+    device: torch.device
+
+    @cached_property
+    def weights_digest(self) -> str:
+        return disk_cache.digest([(list(weight.shape), str(weight.dtype)) for weight in self.weights])
+
+    @cached_property
+    def eager(self) -> Eager:
+        return Eager.of_problem(self.step.eager())
+
+    def problem(self) -> Problem:
+        return replace(self.step.whole(), eager_peak_bytes=self.eager.peak_bytes)
+
+    def as_schedule(self, problem: Problem, solution: Solution, options: Options) -> Schedule:
+        wiring = [(op.name, op.variants[0].inputs) for op in problem.ops]
+        return Schedule(
+            problem, solution, disk_cache.digest(wiring), self.weights_digest, self.device.type, self.inputs, True,
+            options.reserve_bytes, self.eager.peak_bytes, self.eager.time_s, eager_memory=self.eager.memory,
+            capture=LIVE,
+        )  # fmt: skip
+
+
+def first_schedule(call: LiveCall, options: Options) -> Schedule:
+    """A whole solve."""
+    budget, settings = options.budget, options.settings
+    if budget.kind == "auto":
+        budget = Budget("bytes", free_budget(call.device, call.weights))
+    total = budget.in_bytes(call.eager.peak_bytes)
+    floor = _Floor(call, options)
+    total = floor.budget_bytes if total is None else total
+    budget_bytes = max(total - options.reserve_bytes, 1)
+    _leave_room_for_a_loss(call.step, options, budget_bytes if budget.kind != "min" else 0)
+    problem = call.problem()
+    if not could_fit(problem, _usable(total, options)):
+        raise floor.refusal(total, INFEASIBLE)
+    shape = [(op.name, op.once, v.inputs, v.outputs, v.workspace) for op in problem.ops for v in op.variants]
+    key = disk_cache.digest(machine(call.device), shape, dict(problem.values), budget_bytes, repr(settings))
+
+    def solved() -> Any:
+        with disk_cache.lock(key):
+            data = None if settings.write_model else disk_cache.read("solutions", key)
+            if _with_own_times(problem, data) is None:
+                start = floor.steps if budget.kind == "min" else ()
+                data = solution_to_data(solve_with(problem, Budget("bytes", budget_bytes), settings, start))
+                disk_cache.write("solutions", key, data)
+        return data
+
+    try:
+        solution = _with_own_times(problem, once_for_all(key, solved)) or _with_own_times(problem, solved())
+    except BudgetTooSmall as error:
+        schedule = floor.schedule(total, error.status)
+    else:
+        assert solution is not None
+        schedule = call.as_schedule(problem, solution, options)
+    log.info("%s", schedule)
+    return schedule
+
+
+def _with_own_times(problem: Problem, data: Any) -> Solution | None:
+    """A solution that may have been found with other measurements of the same ops."""
+    try:
+        solution = solution_from_data(Fields(data, "A solution"))
+        replay = simulate(problem, solution.steps)
+    except CheckmateError:
+        return None
+    if replay.peak_bytes > solution.budget_bytes:
+        return None
+    if math.isclose(replay.time, solution.time) and replay.peak_bytes == solution.peak_bytes:
+        return solution
+    return _solution(problem, solution.steps, solution.budget_bytes, solution.solver)
+
+
+def _solution(problem: Problem, steps: Sequence[Step], budget_bytes: int, solver: str) -> Solution:
+    replay, once_each = simulate(problem, steps), sum(op.variants[0].time for op in problem.ops)
+    bound = min(once_each, replay.time)
+    return Solution(tuple(steps), budget_bytes, replay.peak_bytes, replay.time, FEASIBLE, bound, solver)
+
+
+def _usable(total_bytes: int, options: Options) -> int:
+    budget_bytes = total_bytes - options.reserve_bytes
+    return budget_bytes - math.ceil(budget_bytes * options.settings.margin)
+
+
+def _leave_room_for_a_loss(step: LiveStep, options: Options, budget_bytes: int) -> None:
+    """As far as that takes no more than half of the room that there is for keeping."""
+    room = budget_bytes - step.held_bytes - step.pinned_bytes - step.gradients.outside_loss_bytes
+    wanted = 0 if options.reserve_bytes else _LOSS_COPIES * step.gradients.outside_loss_bytes
+    step.spare_bytes = max(min(wanted, room // 2), 0)
+
+
+class _Floor:
+    """The schedule with the lowest peak, which is the same in every run. It also fits after a forward that kept none."""
+
+    def __init__(self, call: LiveCall, options: Options) -> None:
+        self._call, self._options = call, options
+
+    @cached_property
+    def _problem(self) -> Problem:
+        self._call.step.spare_bytes = 0
+        return self._call.problem()
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return leanest_steps(self._problem, self._options.settings)
+
+    @cached_property
+    def rest(self) -> tuple[Problem, tuple[Step, ...]]:
+        guide, problem = Guide.of(self._problem, self.steps), self._call.step.rest(())
+        return problem, guide.steps(problem)
+
+    @cached_property
+    def budget_bytes(self) -> int:
+        peak_bytes = max(simulate(*each).peak_bytes for each in ((self._problem, self.steps), self.rest))
+        total = max(int(peak_bytes / (1 - self._options.settings.margin)), 1) + self._options.reserve_bytes
+        while _usable(total, self._options) < peak_bytes:
+            total += 1
+        return total
+
+    def schedule(self, total_bytes: int, status: str = NOT_FOUND) -> Schedule:
+        if total_bytes < self.budget_bytes:
+            raise self.refusal(total_bytes, status)
+        options = self._options
+        solution = _solution(self._problem, self.steps, total_bytes - options.reserve_bytes, options.settings.solver)
+        return self._call.as_schedule(self._problem, solution, options)
+
+    def refusal(self, total_bytes: int, status: str) -> BudgetTooSmall:
+        smallest, step = self.budget_bytes, self._call.step
+        problem, steps = self.rest
+        replay = simulate(problem, steps)
+        if step.forward_bytes >= replay.peak_bytes:
+            cause = f"in forward at {step.describe_forward()}"
+        else:
+            largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
+            held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
+            if rest := sum(problem.values[value] for value in largest[3:]):
+                held += f" and {format_bytes(rest)} in others"
+            cause = f"in backward at {steps[replay.peak_step][0]}, while it holds {held}"
+        if step.pinned_bytes > smallest / 4:
+            cause += f". {format_bytes(step.pinned_bytes)} cannot be replayed, and must be kept: {step.describe_pinned()}"
+        return BudgetTooSmall(
+            f"This step of {step.name} does not fit within {total_bytes} bytes ({format_bytes(total_bytes)}; status: "
+            f"{status}). The smallest budget found is {smallest} bytes ({format_bytes(smallest)}). It is set {cause}. "
+            "Raise the budget, or use a smaller batch.",
+            smallest,
+            status,
+        )
+
+
+class LivePlanner:
+    """Works on the live schedules of a model's planner."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._guides = planner, dict[int, tuple[Schedule, Guide]]()
+        self._has_run = False
+
+    def nearest(self, inputs: tuple[InputSpec, ...]) -> Schedule | None:
+        """The smallest that covers the inputs or, if none does, the largest. Of equals, the latest."""
+        live = [schedule for schedule in reversed(self._planner.schedules) if schedule.capture == LIVE]
+        covering = [s for s in live if len(s.inputs) == len(inputs) and all(map(InputSpec.covers, s.inputs, inputs))]
+        return min(covering, key=_elements) if covering else max(live, key=_elements, default=None)
+
+    def guide(self, schedule: Schedule) -> Guide:
+        if id(schedule) not in self._guides:
+            self._guides[id(schedule)] = schedule, Guide.of(schedule.problem, schedule.steps)
+        return self._guides[id(schedule)][1]
+
+    def limit_bytes(self, schedule: Schedule) -> int:
+        return _usable(schedule.budget_bytes, self._planner.options)
+
+    def program(self, call: LiveCall, followed: Schedule | None) -> tuple[Program, Schedule]:
+        """For a forward that has followed this schedule, or none."""
+        options, step = self._planner.options, call.step
+        if followed is None:
+            schedule = self._adopt(first_schedule(call, options), None)
+        else:
+            if followed is self._planner.loaded and not self._has_run:
+                _check_same_model(call, followed)
+            if program := self._fitted(step, followed, lambda *_: None):
+                return program, followed
+            schedule = self._refitted(call, followed)
+        if program := self._fitted(step, schedule, refit):
+            return program, schedule
+        floor = _Floor(call, options)
+        if floor.budget_bytes > schedule.budget_bytes:
+            schedule = self._adopt(floor.schedule(self._allowed(floor, schedule.budget_bytes)), schedule)
+        return step.program(*floor.rest), schedule
+
+    def _fitted(self, step: LiveStep, schedule: Schedule, repair: Callable[..., Any]) -> Program | None:
+        self._has_run, limit_bytes = True, self.limit_bytes(schedule)
+        if step.forward_bytes > limit_bytes:
+            return None
+        _leave_room_for_a_loss(step, self._planner.options, 0 if self._is_least else schedule.solution.budget_bytes)
+        for kept in (step.kept, ()) if repair is refit and step.kept else (step.kept,):
+            rest = step.rest(kept)
+            steps: Any = self.guide(schedule).steps(rest)
+            if simulate(rest, steps).peak_bytes <= limit_bytes or (steps := repair(rest, limit_bytes, steps)):
+                return step.program(rest, steps)
+        return None
+
+    @property
+    def _is_least(self) -> bool:
+        return self._planner.options.budget.kind == "min"
+
+    def _allowed(self, floor: _Floor, total_bytes: int) -> int:
+        return max(total_bytes, floor.budget_bytes) if self._is_least else total_bytes
+
+    def _refitted(self, call: LiveCall, schedule: Schedule) -> Schedule:
+        """A share is one of the largest step so far."""
+        options, total = self._planner.options, schedule.budget_bytes
+        if options.budget.kind == "share":
+            total = max(total, options.budget.in_bytes(call.eager.peak_bytes) or 0)
+        _leave_room_for_a_loss(call.step, options, 0 if self._is_least else total - options.reserve_bytes)
+        problem, limit_bytes = call.problem(), _usable(total, options)
+        start = self.guide(schedule).steps(problem)
+        steps = refit(problem, int(limit_bytes * (1 - _REFIT_MARGIN)), start) or refit(problem, limit_bytes, start)
+        if steps is None:
+            floor = _Floor(call, options)
+            return self._adopt(floor.schedule(self._allowed(floor, total)), schedule)
+        solution = _solution(problem, steps, total - options.reserve_bytes, options.settings.solver)
+        log.info("Fitted the schedule of %s to a step with other branches or sizes.", call.step.name)
+        return self._adopt(call.as_schedule(problem, solution, options), schedule)
+
+    def _adopt(self, schedule: Schedule, earlier: Schedule | None) -> Schedule:
+        """It takes the place of one for the same inputs."""
+        planner, guide = self._planner, self.guide(schedule)
+        self._guides[id(schedule)] = schedule, guide.over(self.guide(earlier)) if earlier else guide
+        own = [s for s in planner.schedules if s.capture == LIVE and s is not planner.loaded]
+        others = [s for s in own if s.inputs != schedule.inputs][1 - _MOST_SCHEDULES :]
+        for gone in (s for s in own if all(s is not other for other in others)):
+            planner.forget(gone)
+            self._guides.pop(id(gone), None)
+        planner.schedules.append(schedule)
+        return schedule
+
+
+def _elements(schedule: Schedule) -> int:
+    return sum(math.prod(spec.shape) for spec in schedule.inputs)
+
+
+def _check_same_model(call: LiveCall, schedule: Schedule) -> None:
+    if schedule.device_type != call.device.type:
+        raise CheckmateError(
+            f"The schedule was planned for the device type {brief(schedule.device_type)}, and the model runs on "
+            f"'{call.device.type}'. Move the model, or plan again on this device."
+        )
+    ours, theirs = ({op.name for op in p.ops if not op.once} for p in (call.step.whole(), schedule.problem))
+    is_alike = len(ours & theirs) >= _LEAST_KNOWN * min(len(ours), len(theirs))
+    if schedule.weights_digest != call.weights_digest or not is_alike:
+        raise CheckmateError(
+            f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for weights of other "
+            f"shapes than this {call.step.name} has. Plan again for this model, or pass a budget instead."
+        )

@@ -1,0 +1,175 @@
+"""The private APIs of PyTorch's dispatcher and autograd that live capture uses. Many are called for every op."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.utils.checkpoint
+from torch import Tensor
+
+from . import private
+
+_C: Any = torch._C
+
+storage_key: Callable[[Tensor], int] = _C._storage_id
+version: Callable[[Tensor], int] = attrgetter("_version")
+base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+backward_pass: Callable[[], int] = _C._current_graph_task_id
+"""The number of the backward pass that is running, or -1."""
+is_outside_function: Callable[[], bool] = _C._is_fwd_grad_enabled
+"""Forward-mode derivatives are off just while the `forward` of a custom autograd Function runs."""
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+without_modes: Callable[[], Any] = _C._DisableTorchDispatch
+without_subclass_methods: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+
+CHECKPOINT_GENERATOR = next(
+    name
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+    if hasattr(torch.utils.checkpoint, name)
+)
+"""What `torch.utils.checkpoint` runs around a function, unless it is reentrant."""
+
+_VERSIONS = _C.DispatchKey.ADInplaceOrView
+
+
+class Mode(private.TorchDispatchMode):
+    """Mark its handler `never_compiled`, which costs nothing at each call."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def never_compiled(function: Any) -> Any:
+    """For a callback that can be reached from inside the user's own torch.compile."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def compiled_entry(op: Any) -> Callable[..., Any]:
+    return getattr(op, "_op", op)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, without the history. Inside a dispatch mode, `detach` drops the counter."""
+    with _C._SetExcludeDispatchKeyGuard(_VERSIONS, False):
+        return tensor.detach()
+
+
+def has_own_dispatch(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many other tensors lie in this one's memory."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata)) - _sole_use()
+
+
+@cache
+def _sole_use() -> int:
+    tensor = torch.empty(0)
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def sparse_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def stream_of(device: torch.device) -> int:
+    return int(_C._cuda_getCurrentRawStream(device.index))
+
+
+# Hooks
+
+
+def outer_saving_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks that are in force."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_checkpoint(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__module__", "") == torch.utils.checkpoint.__name__
+
+
+def saving_hooks_are_barred() -> bool:
+    return not _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+@contextlib.contextmanager
+def around_every_module(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """For all threads. The public functions would leave entries behind in a table of flags."""
+    tables: Any = torch.nn.modules.module
+    key = object()
+    tables._global_forward_pre_hooks[key], tables._global_forward_hooks[key] = before, after
+    try:
+        yield
+    finally:
+        del tables._global_forward_pre_hooks[key], tables._global_forward_hooks[key]
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_backward_hooks() -> bool:
+    tables: Any = torch.nn.modules.module
+    return bool(tables._global_backward_hooks or tables._global_backward_pre_hooks)
+
+
+def in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+# Autograd's nodes
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_slots(node: Any) -> list[Any]:
+    """The `shape` and `dtype` of each gradient that the node takes."""
+    return node._input_metadata
+
+
+def is_custom(node: Any) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def function_of(node: Any) -> type:
+    """The custom Function that made this node."""
+    return node._forward_cls
+
+
+def packed_by(node: Any) -> list[Any]:
+    """For each tensor that the node saved under a hook, what the hook returned."""
+    found = []
+    for name in _attributes(type(node))[0]:
+        with contextlib.suppress(RuntimeError):  # a backward inside forward has freed them
+            slots = getattr(node, name)
+            found += [s.data for s in (slots if type(slots) is tuple else (slots,)) if s and s.unpack_hook]
+    return found
+
+
+def settings_of(node: Any) -> list[Any]:
+    """What a built-in node saved beside tensors, such as dimensions and sizes."""
+    return [getattr(node, name) for name in _attributes(type(node))[1]]
+
+
+@cache
+def _attributes(kind: type) -> tuple[list[str], list[str]]:
+    names = dir(kind)
+    raw = [name for name in names if name.startswith("_raw_saved_")]
+    return raw, [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in raw]
