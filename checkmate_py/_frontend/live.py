@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -128,7 +127,7 @@ class _Recording:
             earlier = self.costs.changes + 1 if self._setting else 0
             self._setting, self.costs = setting, Costs(setting[0])
             self.costs.changes = earlier
-        return record(partial(self.forward, *call[0], **call[1]), self.directory, self.costs, limit_bytes, kept)
+        return record(self.forward, call, self.directory, self.costs, limit_bytes, kept)
 
     def _device(self, call: Call) -> torch.device:
         """A GPU, if any input or model is on one. Before a function's first call, its models are not known."""

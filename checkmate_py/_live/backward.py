@@ -32,11 +32,11 @@ class Saved:
 
     __slots__ = ("__weakref__", "backward", "layout", "node", "number", "value", "version", "witness")
 
-    def __init__(self, backward: "Backward", number: int, node: int, witness: Tensor) -> None:
+    def __init__(
+        self, backward: "Backward", number: int, node: int, witness: Tensor, value: Value | None, layout: Layout | None
+    ) -> None:
         self.backward, self.number, self.node, self.witness = backward, number, node, witness
-        self.version = 0 if witness.is_inference() else version(witness)
-        self.value: Value | None = None
-        self.layout: Layout | None = None
+        self.value, self.layout, self.version = value, layout, version(witness)
 
 
 @never_compiled
@@ -44,7 +44,8 @@ def unpack(saved: Saved) -> Tensor:
     backward = saved.backward
     if backward.interceptor is not None:
         return backward.interceptor(saved)
-    check_version(saved)
+    if version(saved.witness) != saved.version:
+        check_version(saved)
     if backward.program is not None:
         backward.reach(backward.program, saved.number)
     value = saved.value
@@ -84,17 +85,23 @@ class Backward:
             if running < 0:  # the user looks at a node's saved tensor
                 return
             self._begin(program, running)
-        if self._stage >= stage:
-            return
-        with replaying():
-            while self._stage < stage:
-                self._stage += 1
-                for action in program.actions[self._stage]:
-                    if action < 0:
-                        if (value := self.values[~action]()) is not None:
-                            value.drop()
-                    elif (call := self.calls[action]()) is not None and call.can_run():
-                        call.replay()
+        while self._stage < stage:
+            self._stage += 1
+            actions = program.actions[self._stage]
+            if actions and max(actions) >= 0:
+                with replaying():
+                    self._act(actions)
+            else:
+                self._act(actions)
+
+    def _act(self, actions: tuple[int, ...]) -> None:
+        """What belongs to nodes that have run in an earlier pass is gone."""
+        for action in actions:
+            if action < 0:
+                if (value := self.values[~action]()) is not None:
+                    value.drop()
+            elif (call := self.calls[action]()) is not None and call.can_run():
+                call.replay()
 
     def _begin(self, program: Program, running: int) -> None:
         """A later pass, after `retain_graph`, first makes again what forward had kept."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Cost:
     peak_bytes: int = 0
     workspace: int = 0
     outputs: Any = None  # a node's gradients
+    is_one_tensor: bool = False  # a call's result, dense and real, in new memory
 
 
 FREE = Cost()
@@ -40,7 +42,9 @@ class Costs:
     def __init__(self, device: torch.device) -> None:
         self.hardware = hardware(device)
         self.device, self.rounding = self.hardware.device, self.hardware.rounding()
+        self.counted = lru_cache(_MOST_KEYS)(self.rounding.most)
         self.known: dict[Key, Cost] = {}
+        self.recipes: dict[Key, Any] = {}  # those of the usual calls, each with its cost
         self.changes = 0
         self._measured: dict[Hashable, list[tuple[list[int], list[int], Cost]]] = {}
 

@@ -26,7 +26,6 @@ _UNREPEATABLE_ON_CUDA = {
     "histc", "median", "nanmedian", "kthvalue", "max_unpool2d", "max_unpool3d", "_embedding_bag", "segment_reduce",
     "_ctc_loss", "_cudnn_ctc_loss", "nll_loss2d_forward", "cudnn_convolution_transpose",
 }  # fmt: skip
-# Their dropout has a generator of its own.
 _STATEFUL = {"_cudnn_rnn", "miopen_rnn"}
 
 
@@ -37,12 +36,14 @@ class Facts:
     name: str
     is_view: bool = False
     is_known: bool = False  # it depends on its arguments and the generator alone, and changes only what it writes
+    is_usual: bool = False  # known, and nothing below applies
     writes: tuple[Place, ...] = ()
     statistics: tuple[int, ...] = ()  # running statistics, which it writes unless it is in evaluation mode
     draws: bool = False
     generator: Place | None = None
     is_blank: bool = False  # its result holds no data yet
-    is_special: bool = False  # `repeats` or one of the next four has something to say
+    is_special: bool = False  # it takes `repeats` to tell whether a second run gives the same bits
+    is_stateful: bool = False  # its dropout has a generator of its own
     fills: bool = False  # it writes without reading what was there
     selects: bool = False  # a mask among its arguments decides sizes
     is_literal: bool = False  # it brings in a tensor made from Python's or NumPy's data
@@ -54,7 +55,7 @@ class Facts:
         stem = self.name.removesuffix("_")
         if stem in _UNREPEATABLE:
             return not (args[3] if len(args) > 3 else kwargs.get("accumulate"))
-        if stem in _STATEFUL:
+        if self.is_stateful:
             return not any(type(arg) is float and arg for arg in args)
         if on_gpu and (stem in _UNREPEATABLE_ON_CUDA or "backward" in stem or (stem == "convolution" and args[6])):
             return torch.are_deterministic_algorithms_enabled()
@@ -83,28 +84,25 @@ def _of(op: Any) -> Facts:
         writes = places["running_mean"], places["running_var"]
     if op.namespace == "c10d":  # these schemas do not say what they write
         writes = (0,)
-    is_known = is_aten and writes in ((), (0,)) and name not in _RESIZERS and not is_literal
-    flags = {
+    is_known = (is_aten and writes in ((), (0,))) or (op.namespace == "bitsandbytes" and not writes)
+    is_known = is_known and name not in _RESIZERS and not is_literal
+    traits: dict[str, Any] = {
+        "writes": writes,
+        "statistics": (3, 4) if op in BATCH_NORMS and not writes else (),
+        "draws": torch.Tag.nondeterministic_seeded in op.tags,
+        "is_blank": is_aten and name in _BLANKS,
+        "is_special": stem in _UNREPEATABLE | _UNREPEATABLE_ON_CUDA | _STATEFUL or "backward" in stem or "convolution" in stem,
+        "is_stateful": stem in _STATEFUL,
         "fills": name in _FILLERS,
         "selects": name in _SELECTORS,
         "is_literal": is_literal,
         "follows_flags": "convolution" in name,
     }
-    may_not_repeat = stem in _UNREPEATABLE | _UNREPEATABLE_ON_CUDA | _STATEFUL or "backward" in stem
     return Facts(
-        op,
-        private_autograd.compiled_entry(op),
-        name,
-        is_known=is_known or (op.namespace == "bitsandbytes" and not writes),
-        writes=writes,
-        statistics=(3, 4) if op in BATCH_NORMS and not writes else (),
-        draws=torch.Tag.nondeterministic_seeded in op.tags,
-        generator=places.get("generator"),
-        is_blank=is_aten and name in _BLANKS,
-        is_special=may_not_repeat or any(flags.values()),
-        mixes=is_aten and not is_pointwise(op) and name not in ("index", "copy_"),
-        **flags,
-    )
+        op, private_autograd.compiled_entry(op), name, is_known=is_known, is_usual=is_known and not any(traits.values()),
+        generator=places.get("generator"), mixes=is_aten and not is_pointwise(op) and name not in ("index", "copy_"),
+        **traits,
+    )  # fmt: skip
 
 
 def _is_composite(op: Any) -> bool:

@@ -1,24 +1,27 @@
 """Runs one forward under the recorder and the hooks."""
 
-import weakref
-from collections.abc import Callable, Mapping
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.errors import CheckmateError
 from .._torch import private, private_autograd
-from .._torch.private_autograd import never_compiled, next_node_number
-from .backward import Backward, Program, Saved, check_version, unpack
+from .._torch.private_autograd import next_node_number
+from .backward import Backward, Program, Saved, unpack
 from .costs import Costs
+from .dispatch import Dispatch
 from .ledger import Ledger, Log
+from .packer import Packer
 from .recorder import Recorder
 from .scopes import Directory, Scope
 from .stand_ins import Listener, listener, standing_in
-from .values import OUTSIDE, Call, Value, layout_of, whole
+from .values import OUTSIDE, whole
 
 _UNDER_FUNC = (
     "torch.func's grad, vjp, jacrev and hessian allow no hooks on saved tensors, which live capture needs. Use "
@@ -74,29 +77,44 @@ class Forward:
         self.ledger.kept.clear()
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Each call leaves a dozen objects until backward. Collecting them over and over took a sixth of the host's time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def record(
-    work: Callable[[], Any],
+    function: Callable[..., Any],
+    call: tuple[tuple[Any, ...], dict[str, Any]],
     directory: Directory,
     costs: Costs,
     limit_bytes: int,
     kept: Mapping[str, tuple[int, ...]] | None,
 ) -> tuple[Any, Forward]:
-    """What `work` returns, and its record. `kept` is as for the `Recorder`."""
+    """What the function returns for these args and kwargs, and its record. `kept` is as for the `Recorder`."""
     if private_autograd.saving_hooks_are_barred():
         raise CheckmateError(_UNDER_FUNC)
     directory.refresh()
-    ledger, scope = Ledger(costs, limit_bytes, directory.buffers), Scope(directory)
+    inputs = set(private.dense_storage_keys(private.tree_leaves(call)))
+    ledger, scope = Ledger(costs, limit_bytes, directory.buffers, inputs), Scope(directory)
     recorder = Recorder(ledger, scope, costs, kept)
-    packer, heard, first = _Packer(recorder), Listener(recorder.expose), next_node_number()
+    packer, heard, first = Packer(recorder), Listener(recorder.expose), next_node_number()
     try:
         with (
+            _collector_paused() if kept is not None else contextlib.nullcontext(),
             private_autograd.around_every_module(scope.enter, scope.leave),
             standing_in(heard),
             torch.autograd.set_multithreading_enabled(False),  # a backward inside forward numbers its nodes here too
             torch.autograd.graph.saved_tensors_hooks(packer.pack, unpack),  # type: ignore[arg-type]
-            recorder,
+            Dispatch(recorder),
         ):
-            output = work()
+            output = function(*call[0], **call[1])
     except BaseException as error:
         ledger.abandon()
         ledger.kept.clear()
@@ -118,87 +136,3 @@ def record(
         ledger.log, ledger, packer.backward, saved, returned, held, nodes, scope.changes, recorder.function_bytes,
         heard.met_checkpoint,
     )  # fmt: skip
-
-
-class _Packer:
-    """Autograd keeps the pack hook beside each saved tensor, so it lets go of the recorder when forward ends."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.backward = Backward(recorder.calls, recorder.ledger.values)
-        self.backward.interceptor = self._unpack_early
-        self.saved: list[weakref.ref[Saved]] = []
-        self._nothing: dict[torch.dtype, Tensor] = {}
-
-    @never_compiled
-    def pack(self, tensor: Tensor) -> Saved:
-        with private_autograd.without_subclass_methods():
-            cell = None if isinstance(tensor, nn.Parameter) else self.recorder.cell_of(tensor)
-            if cell is None or cell.number == OUTSIDE or not cell.is_plain or not _is_plain(tensor):
-                saved = self._as_it_is(tensor, cell)
-            else:
-                with private_autograd.without_modes():
-                    saved = self._as_value(tensor, cell)
-        self.saved.append(reference := weakref.ref(saved))
-        if saved.value is not None:
-            cell.savers += (reference,)  # type: ignore[union-attr]
-        return saved
-
-    def _as_it_is(self, tensor: Tensor, cell: Any) -> Saved:
-        """A node's own output would close a reference cycle. Others stay whole, as a parameter's `.data` may change."""
-        node = next_node_number() - 1
-        is_output = tensor.grad_fn is not None and private_autograd.node_number(tensor.grad_fn) >= node - 1
-        saved = Saved(self.backward, len(self.saved), node, tensor.detach() if is_output else tensor)
-        if cell is not None and cell.value is not None:
-            self.recorder.expose(tensor)
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested:
-            saved.layout = layout_of(tensor)
-        return saved
-
-    def _as_value(self, tensor: Tensor, cell: Any) -> Saved:
-        recorder, ledger = self.recorder, self.recorder.ledger
-        if cell.value is not None:
-            if recorder.is_on_own_stream():
-                recorder.check_read(cell, tensor)
-            else:
-                ledger.settle(cell, tensor, recorder.scope.name("unseen"))
-        saved = Saved(self.backward, len(self.saved), next_node_number() - 1, witness := tensor.detach())
-        if cell.value is None:
-            cell.is_copied = False
-        saved.value, saved.layout = cell.value or ledger.fix(cell, tensor), layout_of(tensor)
-        if cell.number in recorder.unplanned and saved.value.tensor is None:
-            ledger.keep(saved.value, tensor)
-        if (nothing := self._nothing.get(tensor.dtype)) is None:
-            nothing = self._nothing[tensor.dtype] = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        witness.data = nothing
-        return saved
-
-    def _unpack_early(self, saved: Saved) -> Tensor:
-        """For a backward inside forward, as in a gradient penalty. What it reads is part of this forward again."""
-        check_version(saved)
-        if saved.value is None:
-            return saved.witness
-        ledger = self.recorder.ledger
-        with private_autograd.without_modes():
-            if not saved.value.is_there():
-                staying = self.backward.improvise(saved.value, self._replay_early)
-                ledger.kept.update((value.number, value) for value in staying if value.tensor is not None)
-            assert saved.layout is not None
-            return saved.value.read(saved.layout)
-
-    def _replay_early(self, call: Call) -> None:
-        ledger = self.recorder.ledger
-        inputs: list[Value] = [ledger.kept.pop(slot[2].number, None) for slot in call.slots]  # type: ignore[misc]
-        need_bytes = ledger.log.entries[call.number].cost.peak_bytes
-        ledger.make_room(need_bytes)
-        ledger.note_need(need_bytes)
-        call.replay()
-        ledger.kept.update((value.number, value) for value in inputs if value and value.tensor is not None)
-        for _, reference in call.outputs:
-            if (value := reference()) is not None and not value.is_fixed:
-                ledger.twin(value)
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    is_ordinary = type(tensor) is Tensor or not private_autograd.has_own_dispatch(type(tensor))
-    return is_ordinary and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())

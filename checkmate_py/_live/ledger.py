@@ -1,14 +1,14 @@
 """Follows the storages of one forward: the value that each holds, what is kept, and how much memory is in use."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from .._torch.private_autograd import alias, base, sparse_parts, storage_key, storage_users, version
+from .._torch.private_autograd import alias, base, storage_key, storage_users, version
 from .costs import FREE, Cost, Costs
 from .values import OUTSIDE, Value, whole
 
@@ -40,6 +40,7 @@ class Log:
     held: set[int] = field(default_factory=set)  # what the user still holds when forward ends
     roots: set[int] = field(default_factory=set)  # those of them that replays may start from
     copied_bytes: int = 0
+    changed_input_bytes: int = 0  # an input that forward changes in place is from then on one of its values
     gathered_bytes: dict[int, int] = field(default_factory=dict)  # the weights of each sharded module
     least_bytes: int = 0  # the most that was needed while nothing could be dropped,
     least_at: int = 0  # and at which call
@@ -56,8 +57,9 @@ class Cell(weakref.ref):
     fixed: Callable[[], Value | None] | None = None
     tensor: Callable[[], Tensor | None] | None = None  # the one that its call returned
     savers: tuple[Callable[[], Any], ...] = ()
-    is_plain = True
-    is_blank = False
+    is_ordinary = False  # a call that reads it need look at none of the flags below
+    is_unplanned = False  # the plan does not know its call
+    is_blank = False  # it holds no data yet
     is_copied = False  # replays read a copy
     is_weight = False  # a parameter, or made from parameters alone
     is_settled = False  # made without a gradient, and not to be replayed
@@ -67,16 +69,16 @@ class Cell(weakref.ref):
 
 
 class Ledger:
-    """`limit_bytes` is what forward may hold. `buffers` has the storage keys of the modules' buffers."""
+    """`limit_bytes` is what forward may hold. `buffers` and `inputs` have the keys of those tensors' storages."""
 
-    def __init__(self, costs: Costs, limit_bytes: int, buffers: set[int]) -> None:
+    def __init__(self, costs: Costs, limit_bytes: int, buffers: set[int], inputs: set[int]) -> None:
         self.limit_bytes, self.in_use, self.log = limit_bytes, 0, Log()
         self.cells: dict[int, Cell] = {}
         self.kept: dict[int, Value] = {}
         self.values: dict[int, Callable[[], Value | None]] = {}
         self._fixed: list[Callable[[], Value | None]] = []
-        self._costs, self._buffers, self._on_free = costs, buffers, self._freed
-        self._counted = costs.rounding.most if costs.rounding.grain > 1 else int
+        self._buffers, self._inputs, self._on_free = buffers, inputs, self._freed
+        self._device, self._counted = costs.device, costs.counted
 
     # Storages
 
@@ -85,23 +87,21 @@ class Ledger:
         storage = tensor.untyped_storage()
         self.cells[key] = cell = Cell(storage, self._on_free)
         cell.key = key
-        if isinstance(tensor, nn.Parameter) or isinstance(base(tensor), nn.Parameter):
+        if is_parameter(tensor):
             cell.is_weight = True
         else:
             is_state = key in self._buffers and tensor.is_floating_point()
             cell.is_copied = storage.nbytes() <= (_COPIED_BUFFER_BYTES if is_state else _COPIED_BYTES)
-        if tensor.is_quantized:
-            cell.is_plain = False
+        cell.is_ordinary = not (tensor.is_quantized or tensor.is_complex() or tensor.is_neg())
         return cell
 
     def newcomer(self, tensor: Tensor, key: int) -> Cell:
         storage = tensor.untyped_storage()
         self.cells[key] = cell = Cell(storage, self._on_free)
         cell.key, cell.number, cell.tensor = key, len(self.log.sizes), weakref.ref(tensor)
-        if tensor.device == self._costs.device:
-            cell.nbytes = self._counted(storage.nbytes())
-            self.in_use += cell.nbytes
-        self.log.sizes.append(cell.nbytes)
+        cell.nbytes = nbytes = self._counted(storage.nbytes()) if tensor.device == self._device else 0
+        self.in_use += nbytes
+        self.log.sizes.append(nbytes)
         return cell
 
     def twin(self, value: Value) -> None:
@@ -133,7 +133,7 @@ class Ledger:
 
     def _copy(self, cell: Cell, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
-        if tensor.device == self._costs.device:
+        if tensor.device == self._device:
             nbytes = self._counted(storage.nbytes())
             self.make_room(nbytes)
             self.in_use += nbytes
@@ -166,7 +166,10 @@ class Ledger:
             earlier = cell.fixed and cell.fixed()
         if earlier is not None and not cell.is_copied and not cell.is_borrowed:
             earlier.tensor = self._copy(cell, tensor)
-        cell.fixed, cell.is_blank, cell.is_written = None, False, True
+        if cell.key in self._inputs and not cell.is_written and tensor.device == self._device:
+            self.log.changed_input_bytes += self._counted(tensor.untyped_storage().nbytes())
+            self.in_use += self._counted(tensor.untyped_storage().nbytes())
+        cell.fixed, cell.is_blank, cell.is_written, cell.is_ordinary = None, False, True, False
         if cell.number != OUTSIDE and (cell.value is not None or earlier is not None):
             old = self.advance(cell)
             entry = Entry(name, FREE, (old,), (cell.number,), old if earlier is None else NOTHING, True, 0)
@@ -196,6 +199,7 @@ class Ledger:
         """Drop kept values until this much more fits, or none is left. Those that are quickest to remake go first."""
         if self.in_use + need_bytes <= self.limit_bytes or not self.kept:
             return
+        gc.collect(0)  # the collector is paused, and the model may have left tensors in cycles
         entries, sizes = self.log.entries, self.log.sizes
 
         def price(value: Value) -> float:
@@ -246,8 +250,6 @@ class Ledger:
         return [value for reference in self._fixed if (value := reference()) is not None and value.is_fixed]
 
 
-def dense_parts(tensor: Tensor) -> list[Tensor]:
-    """The tensors that hold the memory of a sparse or nested one."""
-    if tensor.is_nested:
-        return [tensor.values()] if tensor.layout == torch.strided and tensor.is_contiguous() else []
-    return [] if tensor.is_mkldnn else sparse_parts(tensor)
+def is_parameter(tensor: Tensor) -> bool:
+    """Or a view of one."""
+    return isinstance(base(tensor) if type(tensor) is Tensor else tensor, nn.Parameter)

@@ -16,10 +16,10 @@ from .._torch import private, private_autograd
 from .._torch.allocator import highest
 from .._torch.device import is_out_of_memory
 from .backward import Saved
-from .costs import FREE, Cost, Costs, Key
+from .costs import Cost, Costs, Key
 from .forms import Form, form_of, made_up, strides_of
 from .forward import Forward
-from .ledger import dense_parts
+from .values import dense_parts
 
 _SETTING_TYPES = (int, bool, str)
 

@@ -29,11 +29,13 @@ def measure_call(
         if isinstance(place, int) and (real := args[place]) is not None:
             strides = strides_of(real.shape, form_of(real.shape, real.stride()))
             args[place] = made_up(real.dtype, real.shape, strides, real.device)
-    has_gradients, sizes = torch.is_grad_enabled(), []
+    has_gradients, sizes, is_one_tensor = torch.is_grad_enabled(), list[int](), [False]
 
     def work() -> None:
         with torch.set_grad_enabled(has_gradients), private.without_autocast():
-            sizes[:] = _new_sizes(costs, facts.run(*args, **kwargs), (args, kwargs))
+            result = facts.run(*args, **kwargs)
+        sizes[:] = _new_sizes(costs, result, (args, kwargs))
+        is_one_tensor[:] = [type(result) is Tensor and len(sizes) == 1 and _is_ordinary(result)]
 
     try:
         time_s, peak_bytes = costs.measure(work)
@@ -42,7 +44,7 @@ def measure_call(
             draw[0].set_state(draw[1].get_state())
     if draw is not None and costs.device.type == "cpu":  # a replay holds two of the generator's states
         peak_bytes += 2 * draw[1].get_state().nbytes
-    return costs.add(key, Cost(time_s, peak_bytes, max(peak_bytes - sum(sizes), 0)))
+    return costs.add(key, Cost(time_s, peak_bytes, max(peak_bytes - sum(sizes), 0), None, *is_one_tensor))
 
 
 def watch_call(costs: Costs, key: Key, work: Callable[[], Any]) -> tuple[Any, Cost]:
@@ -56,6 +58,10 @@ def watch_call(costs: Costs, key: Key, work: Callable[[], Any]) -> tuple[Any, Co
     peak_bytes = max(highest(blocks, costs.rounding.most), new_bytes)
     cost = Cost(time_s, peak_bytes, peak_bytes - new_bytes)
     return results.pop(), costs.add(key, cost) if can_see else cost
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
 
 
 def _detached(arg: Any) -> Any:

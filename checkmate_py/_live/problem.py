@@ -64,7 +64,7 @@ class LiveStep:
         log = self._log
         held = sum(log.sizes[number] for number in log.held | (self._fixed - self._until.keys()))
         gathered = _GATHERED_COPIES * max(log.gathered_bytes.values(), default=0)
-        return held + log.copied_bytes + gathered + self._costs.rounding.most(_SCALARS_BYTES // 2) * 2
+        return held + log.copied_bytes + log.changed_input_bytes + gathered + self._costs.rounding.most(_SCALARS_BYTES // 2) * 2
 
     @cached_property
     def _pinned(self) -> list[int]:

@@ -6,6 +6,7 @@ backward can no longer need is freed at once.
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 from .._core.errors import AutogradError
 from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
-from .._torch.private_autograd import version
-from .facts import Facts, Place
+from .._torch.private_autograd import sparse_parts, version
+from .facts import Place
 
 Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
 """A tensor's dtype, shape, strides and offset in its storage."""
@@ -25,11 +26,24 @@ OUTSIDE = -1
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
+    return _shared(tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+@lru_cache(2**12)
+def _shared(*layout: Any) -> Any:
+    """Equal layouts are one object, which leaves the garbage collector less to go through."""
+    return layout
 
 
 def whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the memory of a sparse or nested one."""
+    if tensor.is_nested:
+        return [tensor.values()] if tensor.layout == torch.strided and tensor.is_contiguous() else []
+    return [] if tensor.is_mkldnn else sparse_parts(tensor)
 
 
 class Value:
@@ -81,50 +95,50 @@ class Value:
             self.tensor = self.stowed = None
 
 
-class Slot(NamedTuple):
-    """A tensor argument. `at` is its index if the argument is a list, and else -1."""
+class Recipe(NamedTuple):
+    """A call without its tensors. `slots` has the place of each, its index if that is a list or else -1, and its layout."""
 
-    place: Place
-    at: int
-    value: Value
-    layout: Layout
+    run: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    slots: list[tuple[Place, int, Layout]]
 
 
 class Call:
-    """`args` and `kwargs` have None in place of tensors. `outputs` has each result's index and a weak reference."""
+    """`inputs` fill the recipe's slots. `outputs` has each result's index, and a weak reference to its value."""
 
-    draw: tuple[torch.Generator, torch.Generator] | None = None  # the generator, and a copy of how it was
-    flags: tuple[bool, bool, bool] | None = None
-    overwrites: Value | None = None
+    __slots__ = ("__weakref__", "draw", "flags", "inputs", "number", "outputs", "overwrites", "recipe")
 
-    def __init__(self, number: int, facts: Facts, args: list[Any], kwargs: dict[str, Any], slots: list[Any]) -> None:
-        self.number, self.facts, self.args, self.kwargs = number, facts, args, kwargs
-        self.slots: list[Slot] = slots
-        self.outputs: list[tuple[int, Callable[[], Value | None]]] = []
+    number: int  # its place in the log
+
+    def __init__(self, recipe: Recipe, inputs: list[Value]) -> None:
+        self.recipe, self.inputs = recipe, inputs
+        self.draw: tuple[torch.Generator, torch.Generator] | None = None  # the generator, and a copy of how it was
+        self.flags: tuple[bool, bool, bool] | None = None
+        self.overwrites: Value | None = None
+        self.outputs: tuple[tuple[int, Callable[[], Value | None]], ...] = ()
 
     def can_run(self) -> bool:
-        for slot in self.slots:  # noqa: SIM110 (a generator costs more than the check)
-            if not slot[2].is_there():
-                return False
-        return True
+        return all(map(Value.is_there, self.inputs))
 
     def replay(self) -> None:
         """Call this while `replaying`, once it `can_run`."""
-        args, kwargs = self.args.copy(), self.kwargs
-        for place, at, value, layout in self.slots:
+        run, bare, kwargs, slots = self.recipe
+        args = bare.copy()
+        for (place, at, layout), value in zip(slots, self.inputs, strict=True):
             if isinstance(place, str):
                 kwargs = {**kwargs, place: value.read(layout)}
             elif at < 0:
                 args[place] = value.read(layout)
             else:
-                if args[place] is self.args[place]:
+                if args[place] is bare[place]:
                     args[place] = list(args[place])
                 args[place][at] = value.read(layout)
         if self.draw is None and self.flags is None:
-            results = self.facts.run(*args, **kwargs)
+            results = run(*args, **kwargs)
         else:
             with self._as_at_first():
-                results = self.facts.run(*args, **kwargs)
+                results = run(*args, **kwargs)
         if self.overwrites is not None:
             self.overwrites.tensor = None
         for at, output in self.outputs:
@@ -159,7 +173,7 @@ def calls_behind(targets: Iterable[Value]) -> list[Call]:
         value = pending.pop()
         if not value.is_there() and value.call is not None and value.call.number not in calls:
             calls[value.call.number] = value.call
-            pending += [slot[2] for slot in value.call.slots]
+            pending += value.call.inputs
     return [calls[number] for number in sorted(calls)]
 
 
@@ -167,15 +181,14 @@ def remake(calls: list[Call], kept: Collection[Value], run: Callable[[Call], Non
     """Replay `calls_behind`. What they make is dropped after its last use, but for the values in `kept`."""
     made = {value: at for at, call in enumerate(calls) for _, ref in call.outputs if (value := ref())}
     last_use = {value: at for value, at in made.items() if value not in kept and not value.is_there()}
-    last_use.update((s[2], at) for at, call in enumerate(calls) for s in call.slots if s[2] in last_use)
+    last_use.update((value, at) for at, call in enumerate(calls) for value in call.inputs if value in last_use)
     ending: list[list[Value]] = [[] for _ in calls]
     for value, at in last_use.items():
         ending[at].append(value)
     with replaying():
         for call, ended in zip(calls, ending, strict=True):
             if not call.can_run():  # an op in place has taken an input's memory
-                inputs = [slot[2] for slot in call.slots]
-                remake(calls_behind(inputs), inputs, run)
+                remake(calls_behind(call.inputs), call.inputs, run)
             run(call)
             for value in ended:
                 value.drop()

@@ -29,7 +29,7 @@ log = logging.getLogger("checkmate_py")
 
 _MOST_SCHEDULES = 16
 _REFIT_MARGIN = 0.01  # sizes that have changed once will change again
-_LOSS_COPIES = 3  # of the outputs, which a loss outside the model usually takes beside them and their gradient
+_LOSS_COPIES = 4  # of the outputs. A squared error takes three beside them and their gradient, and a cast one more
 _LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
 
 

@@ -23,6 +23,8 @@ backward_pass: Callable[[], int] = _C._current_graph_task_id
 is_outside_function: Callable[[], bool] = _C._is_fwd_grad_enabled
 """Forward-mode derivatives are off just while the `forward` of a custom autograd Function runs."""
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+stream_of: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+"""The current stream of the GPU with this index. A build without CUDA never asks."""
 without_modes: Callable[[], Any] = _C._DisableTorchDispatch
 without_subclass_methods: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 
@@ -85,10 +87,6 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-
-
-def stream_of(device: torch.device) -> int:
-    return int(_C._cuda_getCurrentRawStream(device.index))
 
 
 # Hooks
