@@ -97,13 +97,20 @@ class Capture:
                 random.setstate(python_state)
 
     def _call_once(self, runner: Runner, arguments: tuple[Any, ...]) -> Any:
-        calls = _thread.__dict__.setdefault("calls", [])
+        calls, is_traced = _thread.__dict__.setdefault("calls", []), list[bool]()
         with private.modes_set_aside() as modes, contextlib.ExitStack() as tracing:
             tracing.enter_context(private.dynamo_settings())
-            calls.append((runner, modes, tracing.close))
+
+            def end_tracing() -> None:
+                is_traced.append(True)
+                tracing.close()
+
+            calls.append((runner, modes, end_tracing))
             try:
                 result, was_traced = self._try(arguments)
-            except private.TRACING_ERRORS as error:
+            except Exception as error:  # not all that stops Dynamo comes as one of its own errors
+                if is_traced:
+                    raise
                 raise self._refusal(error) from error
             finally:
                 calls.pop()

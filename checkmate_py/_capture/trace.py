@@ -1,6 +1,6 @@
 """The ATen ops of one forward and backward pass, with sizes left as expressions until they are bound."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -61,6 +61,7 @@ class Trace:
     returned: list[Any] = field(default_factory=list)  # Dynamo's results: a Ref for each output, or a number
     questions: list[Question] = field(default_factory=list)
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
+    function: Callable[..., Any] | None = None  # Dynamo's graph, which runs the same forward in eager
 
     @cached_property
     def written(self) -> set[int]:

@@ -29,6 +29,7 @@ def trace_step(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = Fal
     """Call this from Dynamo's compiler. If `frozen`, the weights among the inputs will never change."""
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     trace = _trace_either_way(module, examples, [])
+    trace.function = module
     if (folded := fold(module, trace.written, inputs if frozen else None)) is None:
         return trace
     if frozen:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -11,6 +12,8 @@ from .._core.version import __version__
 from .flags import Names, add_solver_flags
 
 REFUSED, INTERRUPTED = 2, 130
+
+_RUNS_MODELS = "checkmate_py._live.forward"
 
 _MODEL_HELP = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
 _INPUT_HELP = "an input's shape, with an optional name and dtype: 16x3x224x224, input_ids=4,512:int64; repeat for more"
@@ -85,6 +88,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(getattr(import_module(f".{module}", __package__), function)(options))
     except CheckmateError as error:
         print(f"checkmate-py: error: {error}", file=sys.stderr)
+        return REFUSED
+    except Exception as error:
+        if not any(frame.f_globals.get("__name__") == _RUNS_MODELS for frame, _ in traceback.walk_tb(error.__traceback__)):
+            raise
+        reason = str(error).strip().partition("\n")[0]
+        print(f"checkmate-py: error: The model fails on these inputs, with {type(error).__name__}: {reason}", file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
         print("checkmate-py: interrupted", file=sys.stderr, flush=True)

@@ -3,5 +3,6 @@
 from .arena import Arena
 from .autograd import run_step
 from .program import Program
+from .rerun import Rerun
 
-__all__ = ["Arena", "Program", "run_step"]
+__all__ = ["Arena", "Program", "Rerun", "run_step"]

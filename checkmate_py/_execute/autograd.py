@@ -16,6 +16,7 @@ from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
+from .rerun import TWICE, Rerun
 
 
 class _Pending:
@@ -29,14 +30,17 @@ class _Pending:
         self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
         self.running: Iterator[list[Any]] | None = None
         self.flags = library_flags()
+        self.rerun: Rerun | None = None
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
         program = self.program
         if torch.is_grad_enabled():
-            raise AutogradError(
-                "A planned model cannot be differentiated twice (create_graph=True). "
-                "Use checkmate_py.restore(model) for steps that need it, such as a gradient penalty."
-            )
+            if self.rerun is None:
+                raise AutogradError(TWICE.format(why=""))
+            found = self.rerun.gradients(gradients)
+            self.running = ([found[gradient.source] for gradient in bucket.gradients] for bucket in program.buckets)
+            private.after_backward(self.stop)
+            return
         if self.saved is None:
             raise AutogradError(
                 "Trying to backward through a planned model a second time, after its saved values were freed. "
@@ -130,7 +134,7 @@ def _block_for(program: Program, arena: Arena) -> Tensor | None:
     return arena.take(program.arena_bytes, program.graph.device)
 
 
-def run_step(program: Program, inputs: list[Any], arena: Arena) -> list[Tensor]:
+def run_step(program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | None = None) -> list[Tensor]:
     """Run forward, and return outputs whose backward runs the rest of the schedule."""
     block = _block_for(program, arena)
     with torch.no_grad(), private.without_autocast():
@@ -142,6 +146,7 @@ def run_step(program: Program, inputs: list[Any], arena: Arena) -> list[Tensor]:
             arena.give_back(block)
         return outputs
     work, link = _Pending(program, inputs, saved, arena, block), None
+    work.rerun = rerun
     for number, bucket in reversed(list(enumerate(program.buckets))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
     return list(_Head.apply(work, outputs, link))

@@ -1,6 +1,7 @@
 """The public functions that take a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,7 +14,7 @@ from .._core.schedule import LIVE, Schedule, check_schedule
 from .._planning.captured import Call
 from .._planning.planner import Planner
 from .._planning.search import Options
-from .functions import Function, as_function, module_for, name_of
+from .functions import Function, as_function, bound_to, module_for, name_of
 from .live import ASKED, check_options
 from .planned import PlannedForward, engines, planned_forwards
 from .steps import capture_step
@@ -49,8 +50,10 @@ def optimize(
         options = _options_for(schedule, options)
     if options.capture == LIVE:
         check_options(options, name_of(module), "its schedule was planned live" if schedule else ASKED)
-    module = Function(module.function) if isinstance(module, Function) else restore(module)
-    module.forward = PlannedForward(module, Planner(options, schedule), vars(module).get("forward"))
+    if isinstance(module, Function):
+        module = Function(MethodType(module.function, *bound_to(model)) if bound_to(model) else module.function)
+    restore(module)
+    PlannedForward(module, Planner(options, schedule), vars(module).get("forward")).install()
     return cast(M, as_function(module) if isinstance(module, Function) else module)
 
 
@@ -102,7 +105,7 @@ def plan(
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
     options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena, capture)
-    return capture_step(module_for(model), read_call(args, kwargs), options).schedule(options)
+    return capture_step(module_for(model), read_call(model, args, kwargs), options).schedule(options)
 
 
 def extract(
@@ -115,7 +118,7 @@ def extract(
 ) -> Problem:
     """Capture and measure a training step, as a problem that `solve` can work on without torch. Times are seconds."""
     options = Options.read(1, {}, exact, capture=capture)
-    return capture_step(module_for(model), read_call(args, kwargs), options).problem()
+    return capture_step(module_for(model), read_call(model, args, kwargs), options).problem()
 
 
 def schedules(model: Model) -> list[Schedule]:
@@ -135,10 +138,7 @@ def restore(model: M) -> M:
             raise CheckmateError(
                 f"{type(forward.module).__name__}.forward has been wrapped since optimize. Remove that wrapper first."
             )
-        if forward.own_forward is None:
-            del forward.module.forward
-        else:
-            forward.module.forward = forward.own_forward
+        forward.remove()
     return model
 
 
@@ -148,8 +148,8 @@ def check_module(model: object) -> nn.Module:
     return model
 
 
-def read_call(args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+def read_call(model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     args = (args,) if isinstance(args, torch.Tensor) else args
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise CheckmateError("`args` must be a tuple of the model's arguments, and `kwargs` a dict.")
-    return tuple(args), dict(kwargs or {})
+    return (*bound_to(model), *args), dict(kwargs or {})

@@ -64,7 +64,7 @@ def freeze(
     Norms and constant arithmetic are folded into the layers before them, and the ops are ordered for a low peak.
     Without a budget, nothing is recomputed.
     """
-    model, call = check_module(model), read_call(args, kwargs)
+    model, call = check_module(model), read_call(model, args, kwargs)
     defaults = {"time_limit": _TIME_LIMIT_S} | ({"without": ["recompute"]} if budget is None else {})
     options = Options.read(1 if budget is None else budget, defaults | solver_options, arena=arena)
     if budget is None:

@@ -1,6 +1,7 @@
 """Lets a function be planned as a module is."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +28,17 @@ def module_for(target: object) -> nn.Module:
         return target
     if not callable(target) or isinstance(target, type):
         raise CheckmateError(f"Expected a torch.nn.Module or a function, found {brief(target)}.")
-    holder = getattr(target, _HOLDER, None)
-    owner = getattr(target, "__func__", target)
-    return holder[0] if holder and holder[1]() is owner else Function(target)
+    return _holder_of(target) or Function(target)
+
+
+def _holder_of(target: Any) -> Function | None:
+    holder, function = getattr(target, _HOLDER, (None, None))
+    return holder if holder and function() is getattr(target, "__func__", target) else None
+
+
+def bound_to(target: Any) -> tuple[Any, ...]:
+    """The `self` of an optimized method, which its module must be passed."""
+    return (target.__self__,) if inspect.ismethod(target) and _holder_of(target) else ()
 
 
 def as_function(holder: Function) -> Callable[..., Any]:

@@ -53,6 +53,31 @@ class PlannedForward:
         planner = self.planner.copy()
         return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
 
+    def install(self) -> None:
+        self.module.forward = self
+        if "train" not in vars(self.module) or _watcher(self.module):
+            vars(self.module)["train"] = self.train
+
+    def remove(self) -> None:
+        if self.own_forward is None:
+            del self.module.forward
+        else:
+            self.module.forward = self.own_forward
+        if _watcher(self.module):
+            del self.module.train
+
+    def train(self, *args: Any, **kwargs: Any) -> nn.Module:
+        """The module's own. A trainer calls it before its first step. Saved models name this method."""
+        self.stay_in_charge()
+        return type(self.module).train(self.module, *args, **kwargs)
+
+    def stay_in_charge(self) -> None:
+        """TRL and Liger give the module a new method for `forward`, which need not call this one. That is planned then."""
+        forward = vars(self.module).get("forward")
+        if inspect.ismethod(forward) and forward.__self__ is self.module and _beneath(forward) is None:
+            self.is_bypassed, self.engine = True, None
+            PlannedForward(self.module, self.planner, forward).install()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_part = is_capturing() if torch.compiler.is_compiling() else is_recording()
         if not torch.is_grad_enabled() or self.is_bypassed or is_part:
@@ -78,12 +103,22 @@ def planned_forwards(model: nn.Module) -> list[PlannedForward]:
     """Those of the model and its submodules, also beneath a framework's wrappers."""
     found = []
     for module in model.modules():
-        forward = vars(module).get("forward")
-        while forward is not None and not isinstance(forward, PlannedForward):
-            forward = getattr(forward, "__wrapped__", None)
-        if forward is not None:
+        if watcher := _watcher(module):
+            watcher.stay_in_charge()
+        if (forward := _beneath(vars(module).get("forward"))) is not None:
             found.append(forward)
     return found
+
+
+def _beneath(forward: Any) -> PlannedForward | None:
+    while forward is not None and not isinstance(forward, PlannedForward):
+        forward = getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def _watcher(module: nn.Module) -> PlannedForward | None:
+    owner = getattr(vars(module).get("train"), "__self__", None)
+    return owner if isinstance(owner, PlannedForward) else None
 
 
 def engines(model: nn.Module) -> list[Engine]:

@@ -1,5 +1,6 @@
 """The engine that traces `forward` whole with Dynamo, and runs its schedule as generated code."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from torch import nn
 from .._capture import Capture, Trace, check_traceable
 from .._core.errors import CannotTrace, CheckmateError
 from .._core.problem import Step
-from .._core.schedule import Schedule
-from .._execute import Arena, Program, run_step
+from .._core.schedule import TRACE, Schedule
+from .._execute import Arena, Program, Rerun, run_step
 from .._graph import Ref
 from .._planning.captured import Call, CapturedCall
 from .._planning.planner import Planner
@@ -29,6 +30,8 @@ class _Ready(NamedTuple):
     programs: list[Program]
     returned: list[Any]
     schedule: Schedule
+    draws: bool
+    reads_own_writes: bool  # to a buffer or an input
 
 
 def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
@@ -46,7 +49,7 @@ class TracedEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
         check_traceable(module)
         self.schedule: Schedule | None = None
-        self.was_differentiated_twice = False
+        self.differentiated_twice, self._may_rerun = threading.Event(), planner.options.capture != TRACE and not is_frozen
         self._module, self._planner, self._arena = module, planner, Arena()
         self._capture = Capture(traced_forward(forward, planner.options.drop_logits), name_of(module), is_frozen)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
@@ -80,8 +83,12 @@ class TracedEngine:
             raise CheckmateError(
                 "The schedule divides by a norm's scale that is now near zero, and has no safe steps. Plan again."
             )
+        rerun = None
+        if self._may_rerun:
+            function, device = None if ready.reads_own_writes else trace.function, program.graph.device
+            rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.differentiated_twice.set)
         with private.modes_put_back(modes):
-            outputs = iter(run_step(program, inputs, self._arena))
+            outputs = iter(run_step(program, inputs, self._arena, rerun))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
@@ -92,9 +99,9 @@ class TracedEngine:
         autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
         flags = (*(m.training for m in self._module.modules()), *(p.requires_grad for p in self._module.parameters()))
         schedule = self._planner.schedule_for(captured, (kind, autocast, flags))
-        return _Ready(
-            [_program(captured, schedule, steps) for steps in schedule.step_lists], captured.returned, schedule
-        )
+        programs = [_program(captured, schedule, steps) for steps in schedule.step_lists]
+        names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
+        return _Ready(programs, captured.returned, schedule, "generator_state" in names, "snapshot" in names)
 
 
 def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:

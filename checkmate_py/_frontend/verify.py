@@ -65,7 +65,7 @@ def verify(
 
     The model, its gradients, the inputs and the generators are left as they were.
     """
-    model, call = module_for(model), read_call(args, kwargs)
+    model, call = module_for(model), read_call(model, args, kwargs)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         if "forward" in vars(model):
             raise CheckmateError("verify cannot run DDP's own forward on one rank. Call optimize on its `.module`.")

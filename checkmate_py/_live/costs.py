@@ -17,7 +17,7 @@ Key = tuple[Any, ...]
 
 _MOST_KEYS = 50_000
 _NEAR = 2  # the factor by which each size may differ from a measured one
-_SMALL_BYTES = 2**14  # all tensors below this size are near each other
+_SMALL_BYTES = 2**16  # an estimate below this will do, however far it is from what was measured
 _LARGEST_SETTING = 8  # a larger number is taken for a size, and not for a dimension or a stride
 _TIMINGS, _ENOUGH_S = 3, 0.03
 
@@ -46,40 +46,40 @@ class Costs:
         self.known: dict[Key, Cost] = {}
         self.recipes: dict[Key, Any] = {}  # those of the usual calls, each with its cost
         self.changes = 0
-        self._measured: dict[Hashable, list[tuple[list[int], list[int], Cost]]] = {}
+        self._measured: dict[Hashable, list[tuple[list[int], Cost]]] = {}
 
     def estimate(self, key: Key, is_erratic: bool) -> tuple[Cost | None, bool]:
         """From the nearest that was measured, and whether that is near enough to do without measuring.
 
         The workspace of an op that `is_erratic` depends on which algorithm a library picks for the very sizes.
         """
-        kind, sizes, levels = _describe(key)
+        kind, sizes = _describe(key)
         samples = self._measured.get(kind)
         if not samples:
             return None, False
 
-        def distance(sample: tuple[list[int], list[int], Cost]) -> float:
-            return max((max(a / b, b / a) for a, b in zip(levels, sample[1], strict=True)), default=1)
+        def distance(sample: tuple[list[int], Cost]) -> float:
+            return max((max(a / b, b / a) for a, b in zip(sizes, sample[0], strict=True)), default=1)
 
         nearest = min(samples, key=distance)
         ratios = [max(a / b, 1) for a, b in zip(sizes, nearest[0], strict=True)]
         most = max(ratios, default=1)
         growth = min(math.prod(ratios), most**2) * (_NEAR if is_erratic else 1)
-        cost = nearest[2]
+        cost = nearest[1]
         cost = replace(
             cost,
             time_s=cost.time_s * (sum(sizes) + 1) / (sum(nearest[0]) + 1),
             peak_bytes=self.rounding.most(int(cost.peak_bytes * growth)),
             workspace=int(cost.workspace * (growth if is_erratic else most)),
         )
-        is_near = distance(nearest) <= _NEAR and not is_erratic
+        is_near = (distance(nearest) <= _NEAR or cost.peak_bytes <= _SMALL_BYTES) and not is_erratic
         if is_near:
             self._note(key, cost)
         return cost, is_near
 
     def add(self, key: Key, cost: Cost) -> Cost:
-        kind, sizes, levels = _describe(key)
-        self._measured.setdefault(kind, []).append((sizes, levels, cost))
+        kind, sizes = _describe(key)
+        self._measured.setdefault(kind, []).append((sizes, cost))
         self._note(key, cost)
         return cost
 
@@ -97,20 +97,17 @@ class Costs:
         return min(times), peak_bytes
 
 
-def _describe(key: Key) -> tuple[Hashable, list[int], list[int]]:
-    """The key without its sizes, those sizes, and the same with all small tensors alike."""
+def _describe(key: Key) -> tuple[Hashable, list[int]]:
+    """The key without its sizes, and those sizes."""
     kind: list[Any] = []
     sizes: list[int] = []
-    levels: list[int] = []
     for item in key:
         if type(item) is tuple and item and type(item[0]) is torch.dtype:
             kind.append((item[0], len(item[1]), form_of(item[1], item[2])))
             sizes.append(max(math.prod(item[1]) * item[0].itemsize, 1))
-            levels.append(max(sizes[-1], _SMALL_BYTES))
             continue
         for part in item if type(item) is tuple else (item,):
             is_size = type(part) is int and _LARGEST_SETTING < part < 2**62
             kind.append(int if is_size else part)
             sizes += [part] * is_size
-            levels += [part] * is_size
-    return tuple(kind), sizes, levels
+    return tuple(kind), sizes

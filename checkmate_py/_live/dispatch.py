@@ -87,14 +87,16 @@ def _record_usual(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str,
     if ledger.in_use + cost.peak_bytes > ledger.limit_bytes:
         ledger.make_room(cost.peak_bytes)
     result = facts.run(*args, **kwargs)
-    if not ledger.kept:
-        ledger.note_need(cost.peak_bytes)
     call, scope = Call(recipe, values), recorder.scope
     if not cost.is_one_tensor or scope.unit:
-        if made := recorder.made(result, facts):
+        made = recorder.made(result, facts)
+        ledger.note_need(cost.workspace)
+        if made:
             recorder.log(facts, cost, tuple(inputs), made, call, None)
         return result
     cell = ledger.newcomer(result, storage_key(result))
+    if not ledger.kept:
+        ledger.note_need(cost.workspace)
     if not cell.nbytes:
         recorder.log(facts, cost, tuple(inputs), [(ALONE, result, cell)], call, None)
         return result

@@ -120,7 +120,7 @@ def _names(forward: Forward, nodes: list[Any]) -> dict[Any, tuple[str, int]]:
     for node in reversed(nodes):
         at = bisect.bisect_right(starts, private_autograd.node_number(node))
         _, path, unit = forward.scopes[at - 1] if at else (0, "", 0)
-        counts[stem := f"{path}/{type(node).__name__.rstrip('0123456789')}"] += 1
+        counts[stem := f"{path}/{type(node).__name__.rstrip('0123456789')}".removeprefix("/")] += 1
         names[node] = f"{stem}_{counts[stem]}", unit
     return names
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch import private_autograd
+from .._torch.device import hardware
 from .._torch.private_autograd import base, storage_key
 from .costs import Key
 from .facts import Facts, Place
@@ -78,11 +79,12 @@ def setting_key(setting: object) -> object:
 
 
 def recipe_of(facts: Facts, args: Any, kwargs: dict[str, Any], operands: list[Operand]) -> Recipe:
-    def bare(arg: Any) -> Any:
-        return [bare(item) for item in arg] if type(arg) in (list, tuple) else None if isinstance(arg, Tensor) else arg
-
     slots = [(operand.place, operand.at, operand.layout) for operand in operands]
-    return Recipe(facts.run, bare(args), {name: bare(arg) for name, arg in kwargs.items()}, slots)
+    return Recipe(facts.run, _bare(args), {name: _bare(arg) for name, arg in kwargs.items()}, slots)
+
+
+def _bare(arg: Any) -> Any:
+    return [_bare(item) for item in arg] if type(arg) in (list, tuple) else None if isinstance(arg, Tensor) else arg
 
 
 def without_gradient(facts: Facts, operands: list[Operand]) -> tuple[bool, bool]:
@@ -124,9 +126,5 @@ def generator_now(
     generator = args[place] if isinstance(place, int) and place < len(args) else kwargs.get("generator")
     if generator is None:
         device = kwargs.get("device") or (operands[0].tensor.device if operands else torch.device("cpu"))
-        generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[
-                torch.cuda.current_device() if device.index is None else device.index
-            ]
+        generator = hardware(device).generator() if device.type == "cuda" else torch.default_generator
     return generator, generator.clone_state()

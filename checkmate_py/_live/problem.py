@@ -23,7 +23,8 @@ VARIANT = "default"
 TOKEN = ":done"
 
 _HELD = "outputs"
-_SCALARS_BYTES = 16  # a scalar loss and its gradient, which a caller makes outside the model
+_SCALAR_BYTES = 8
+_LOSS_SCALARS = 2  # a scalar loss and its gradient, which a caller makes outside the model
 _NOTABLE = 1 / 16  # of the largest value. When Python lets go of a smaller one is left to the guard in forward
 # Beside a sharded module's weights lie the next one's, the buffer that they come in, and that for their gradients.
 _GATHERED_COPIES = 4
@@ -47,6 +48,8 @@ class LiveStep:
         self._stage_of = {saved.number: at for at, stage in enumerate(self._stages) for saved in stage.saved}
         for stage in self._stages:
             stage.saved = []
+        # A Python number in a call becomes a tensor on the CPU, which autograd saves without a hook.
+        self._numbers_bytes = _SCALAR_BYTES * len(entries) * (costs.device.type == "cpu")
         self._until = self._last_stages()
         self._replayable = [e for e in entries if not e.once and any(n in self._until for n in e.outputs)]
 
@@ -64,7 +67,8 @@ class LiveStep:
         log = self._log
         held = sum(log.sizes[number] for number in log.held | (self._fixed - self._until.keys()))
         gathered = _GATHERED_COPIES * max(log.gathered_bytes.values(), default=0)
-        return held + log.copied_bytes + log.changed_input_bytes + gathered + self._costs.rounding.most(_SCALARS_BYTES // 2) * 2
+        loss = _LOSS_SCALARS * self._costs.counted(_SCALAR_BYTES)
+        return held + log.copied_bytes + log.changed_input_bytes + gathered + loss + self._numbers_bytes
 
     @cached_property
     def _pinned(self) -> list[int]:
@@ -78,7 +82,8 @@ class LiveStep:
     @property
     def forward_bytes(self) -> int:
         """What forward needs, however little is kept. It is known only for the calls that ran while nothing was."""
-        return self._log.least_bytes + (_GATHERED_COPIES - 1) * max(self._log.gathered_bytes.values(), default=0)
+        gathered = (_GATHERED_COPIES - 1) * max(self._log.gathered_bytes.values(), default=0)
+        return self._log.least_bytes + gathered + self._numbers_bytes
 
     def describe_forward(self) -> str:
         log, at = self._log, min(self._log.least_at, len(self._log.entries) - 1)

@@ -89,11 +89,11 @@ class Recorder:
             results, cost = watch_call(self.costs, arguments.key, partial(facts.run, *args, **kwargs))
         else:
             results = facts.run(*args, **kwargs)
-        ledger.note_need(cost.peak_bytes)
         if not is_outside_function():
             self._note_function(in_use, cost)
 
         made = self.made(results, facts)
+        ledger.note_need(cost.workspace)
         if made or target is not None:
             call = self._call(facts, args, kwargs, operands, made) if replays else None
             if call is not None:

@@ -60,7 +60,7 @@ class Scope:
         self._outer: list[tuple[nn.Module, str, int]] = []
 
     def name(self, op: str) -> str:
-        stem = f"{self.path}/{op}"
+        stem = f"{self.path}/{op}" if self.path else op
         self._counts[stem] = count = self._counts.get(stem, 0) + 1
         return f"{stem}_{count}"
 

@@ -30,6 +30,7 @@ log = logging.getLogger("checkmate_py")
 _MOST_SCHEDULES = 16
 _REFIT_MARGIN = 0.01  # sizes that have changed once will change again
 _LOSS_COPIES = 4  # of the outputs. A squared error takes three beside them and their gradient, and a cast one more
+_NEARLY = 0.9  # replaying a forward takes about what it took itself
 _LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
 
 
@@ -169,7 +170,7 @@ class _Floor:
         smallest, step = self.budget_bytes, self._call.step
         problem, steps = self.rest
         replay = simulate(problem, steps)
-        if step.forward_bytes >= replay.peak_bytes:
+        if step.forward_bytes >= _NEARLY * replay.peak_bytes:
             cause = f"in forward at {step.describe_forward()}"
         else:
             largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])

@@ -101,15 +101,19 @@ def _named(numbered: NumberedProblem, names: Collection[str]) -> set[int]:
 
 
 def _cut(numbered: NumberedProblem, forward: Plan, last_read: dict[int, int], overwritten: set[int]) -> list[Group]:
-    """A group ends where the one value that crosses is fresh, and no in-place op is about to write over it."""
-    groups, start, crossing = [], 0, set[int]()
+    """A group ends where the one value that crosses is fresh, and no in-place op is about to write over it.
+
+    A value stays fresh through ops that make nothing, such as those at which Python lets go of a live model's tensors.
+    """
+    groups, start, crossing, fresh = [], 0, set[int](), set[int]()
     for at, k in enumerate(forward):
         variant = numbered.variants[k]
         crossing -= {value for value in variant.inputs if last_read.get(value) == at}
         crossing |= {value for value in variant.outputs if last_read.get(value, -1) > at}
-        if len(crossing) == 1 and crossing <= set(variant.outputs) and crossing.isdisjoint(overwritten):
+        fresh = set(variant.outputs) if numbered.bytes_of(variant.outputs) else fresh.union(variant.outputs)
+        if len(crossing) == 1 and crossing <= fresh and crossing.isdisjoint(overwritten):
             groups.append(Group(forward[start : at + 1], min(crossing)))
-            start = at + 1
+            start, fresh = at + 1, set()
     return [*groups, Group(forward[start:], NOTHING)]
 
 

@@ -27,7 +27,7 @@ class Contest:
     """All solvers get the same problem: eager's graph with its variants, and no rewrites."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, capture: str) -> None:
-        self.model, self.call = check_module(model), read_call(args, kwargs)
+        self.model, self.call = check_module(model), read_call(model, args, kwargs)
         self.options = Options.read(1, {}, capture=capture)
         self.step = capture_step(model, self.call, self.options)
         self.problem = self.step.safe_problem()

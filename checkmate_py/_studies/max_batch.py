@@ -75,7 +75,7 @@ def max_batch(
         raise CheckmateError(f"The overhead must be a share of eager's time, such as 0.3, found {brief(max_overhead)}.")
     solver_options = {"time_limit": _TIME_LIMIT_S} | solver_options
     options = Options.read(1, solver_options, exact, drop_logits=drop_logits, capture=capture)
-    model, call, memory_bytes = check_module(model), read_call(args, kwargs), parse_size(memory, "the memory")
+    model, call, memory_bytes = check_module(model), read_call(model, args, kwargs), parse_size(memory, "the memory")
     make_optimizer, example = _optimizer(optimizer), Trainee(_twin(model), *call)
     with example.undone():
         trial = _Trial(example, memory_bytes, make_optimizer, options)

@@ -106,6 +106,9 @@ class Cpu:
                     free.append(limit - used)
         return max(min(free), 0)
 
+    def generator(self) -> torch.Generator:
+        return torch.default_generator
+
     def generator_state(self) -> torch.Tensor:
         return torch.get_rng_state()
 
@@ -192,6 +195,9 @@ class Cuda(Cpu):
         share = torch.cuda.get_per_process_memory_fraction(self.device)
         reachable = min(free + torch.cuda.memory_reserved(self.device), int(share * total))
         return max(reachable - torch.cuda.memory_allocated(self.device), 0)
+
+    def generator(self) -> torch.Generator:
+        return torch.cuda.default_generators[self.device.index]
 
     def generator_state(self) -> torch.Tensor:
         return torch.cuda.get_rng_state(self.device)

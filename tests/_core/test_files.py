@@ -138,7 +138,7 @@ def test_a_bad_problem_is_refused_with_its_cause(data, fault, tmp_path):
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"steps": [["f0", "v"]]}, "never runs"),
         ({"steps": [["f0"]]}, "Step 0"),
         ({"budget": 100}, "over the budget"),

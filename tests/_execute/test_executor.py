@@ -74,7 +74,7 @@ def test_gradients_arrive_while_backward_is_still_running():
 
 
 def test_one_trace_and_one_text_serve_many_shapes():
-    ours = optimized(Scored(perceptron(2)), "200%")
+    ours = optimized(Scored(perceptron(2)), "200%", capture="trace")
     for rows in (512, 300, 200, 77):
         ours(table(rows)).backward()
     by_shape = ours.forward.engine._programs

@@ -111,6 +111,7 @@ def test_the_summary_says_what_a_person_asks():
     )
     assert str(schedule).splitlines() == [
         "Schedule for Net on a processor",
+        "  capture   trace",
         "  inputs    8x3x16x16:float32",
         "  budget    1.0 MiB, of which 256.0 KiB is reserved",
         "  eager     peak 1.5 MiB, step 20.0 ms (predicted)",
@@ -168,7 +169,7 @@ def breaks_the_graph(self, x):
 def test_an_untraceable_model_is_refused_with_the_users_line(forward):
     line = forward.__code__.co_firstlineno + 1
     with pytest.raises(cm.CheckmateError, match=rf"test_api\.py:{line}.*submodule"):
-        optimized(Lambda(forward, net=perceptron(1)))(table())
+        optimized(Lambda(forward, net=perceptron(1)), capture="trace")(table())
 
 
 def test_a_refusal_never_points_into_this_package():
@@ -177,23 +178,23 @@ def test_a_refusal_never_points_into_this_package():
 
 
 def test_there_is_no_silent_fall_back_to_eager():
-    model = optimized(perceptron(1))
+    model = optimized(perceptron(1), capture="trace")
     with torch.compiler.set_stance("force_eager"), pytest.raises(cm.CheckmateError, match="switched off"):
         model(table())
     with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(cm.CheckmateError, match="Cannot trace"):
-        optimized(Lambda(branches_on_data, net=perceptron(1)))(table())
+        optimized(Lambda(branches_on_data, net=perceptron(1)), capture="trace")(table())
 
 
 @pytest.mark.parametrize(
     ("call", "fault"),
     [
-        (lambda: cm.optimize(len, "1GiB"), "torch.nn.Module"),
+        (lambda: cm.optimize("resnet50", "1GiB"), "torch.nn.Module"),
         (lambda: cm.optimize(nn.ReLU()), "either a budget"),
         (lambda: cm.optimize(nn.ReLU(), "much"), "Cannot read the budget"),
         (lambda: cm.optimize(nn.ReLU(), schedule="file.pkl"), "checkmate_py.load"),
         (lambda: cm.optimize(nn.ReLU(), "min", solver="none"), "no solver"),
         (lambda: cm.optimize(nn.ReLU(), "min", reserve="5%"), "reserve"),
-        (lambda: cm.plan(nn.Linear(3, 3), (torch.ones(2, 4),), budget="min"), "Cannot trace Linear"),
+        (lambda: cm.plan(nn.Linear(3, 3), (torch.ones(2, 4),), budget="min", capture="trace"), "Cannot trace Linear"),
         (lambda: cm.plan(nn.Linear(3, 3, device="meta"), (torch.ones(3, device="meta"),), budget="min"), "device meta"),
         (lambda: cm.plan(nn.Identity(), (torch.ones(3),), budget="min"), "nothing to plan"),
     ],

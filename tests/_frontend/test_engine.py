@@ -78,7 +78,7 @@ def test_a_saved_model_comes_back_whole(is_loaded):
 
 def test_a_model_from_a_later_release_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("checkmate_py._planning.planner._VERSION", 2)
+        later.setattr("checkmate_py._planning.planner._VERSION", 3)
         file = saved(optimized(perceptron(1)))
     with pytest.raises(cm.CheckmateError, match="Upgrade checkmate_py"):
         torch.load(file, weights_only=False)

@@ -249,7 +249,7 @@ def test_a_planned_submodule_inside_a_planned_or_compiled_model():
 )
 @pytest.mark.filterwarnings("ignore:Using backward")
 def test_what_cannot_be_right_is_an_error_and_the_model_still_works(misuse, fault):
-    model = optimized(Lambda(lambda self, x: F.sigmoid(self.net(x)), net=perceptron(2)))
+    model = optimized(Lambda(lambda self, x: F.sigmoid(self.net(x)), net=perceptron(2)), capture="trace")
     with pytest.raises(cm.CheckmateError, match=fault):
         misuse(model, model(table()))
     train(model, [table()])
@@ -275,7 +275,7 @@ def test_a_workspace_that_grows_at_a_batch_of_one_is_repaired():
 
 
 @pytest.mark.parametrize("chance", [0.0, 0.5])
-def test_layer_drop_works_when_it_is_off_and_is_refused_when_it_is_on(chance):
+def test_layer_drop_is_traced_when_it_is_off_and_has_no_trace_when_it_is_on(chance):
     def forward(self, x):
         for layer in self.net:
             x = x if torch.rand([]) < chance else layer(x)
@@ -284,7 +284,7 @@ def test_layer_drop_works_when_it_is_off_and_is_refused_when_it_is_on(chance):
     model = Lambda(forward, net=perceptron(3))
     if chance:
         with pytest.raises(cm.CheckmateError, match=r"test_training\.py"):
-            optimized(model)(table())
+            optimized(model, capture="trace")(table())
     else:
         assert_trains_as_eager(model, lambda m: train(m, [table(), table()]))
 
@@ -296,7 +296,7 @@ def test_a_draw_that_was_changed_can_be_below_zero():
         return x if draw < 0 else self.net(x)
 
     with pytest.raises(cm.CheckmateError, match="branching"):
-        optimized(Lambda(forward, net=perceptron(1)))(table())
+        optimized(Lambda(forward, net=perceptron(1)), capture="trace")(table())
 
 
 def test_python_side_effects_hooks_and_changing_arguments():

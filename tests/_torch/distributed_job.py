@@ -7,11 +7,12 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from checks import QUICK, Dispatched, assert_same
+from checks import QUICK, Dispatched, assert_same, memory_of
 from haste import hurry
-from models import Lambda, loss_of, perceptron, table
+from models import Lambda, Residual, Scored, loss_of, perceptron, table
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 import checkmate_py as cm
@@ -93,16 +94,16 @@ def a_refusal_holds_up_no_other_rank():
     assert total(1) == 2
 
 
-def what_cannot_be_planned_is_refused_with_the_way_out():
+def what_cannot_be_traced_is_refused_with_the_way_out():
     with pytest.raises(cm.CheckmateError, match=r"`\.module`"):
-        cm.optimize(DistributedDataParallel(perceptron(1)), "min")(table())
+        cm.optimize(DistributedDataParallel(perceptron(1)), "min", capture="trace")(table())
 
     def talks(self, x):
         dist.all_reduce(scale := x.sum())
         return self.net(x) / scale
 
     with pytest.raises(cm.CheckmateError, match=r"distributed_job\.py.*submodule"):
-        cm.optimize(Lambda(talks, net=perceptron(1)), "min")(table())
+        cm.optimize(Lambda(talks, net=perceptron(1)), "min", capture="trace")(table())
 
 
 def sharded_blocks_train_as_plain_fsdp():
@@ -125,7 +126,85 @@ def sharded_blocks_train_as_plain_fsdp():
     assert_same(*seen, 0)
     assert all(schedule.recomputed for schedule in cm.schedules(ours))
     with pytest.raises(cm.CheckmateError, match="each sharded block"):
-        cm.optimize(eager, "min")(table())
+        cm.optimize(eager, "min", capture="trace")(table())
+
+
+def rank_batch(rows=2048):
+    return torch.randn(rows, 16, generator=torch.Generator().manual_seed(dist.get_rank()))
+
+
+def assert_trains_live(eager, ours, share, gradients_of, wrap=lambda model: model):
+    """With eager's collectives, each once, and within one budget at every step."""
+    x, seen = rank_batch(), []
+    wrapped = [wrap(model) for model in (eager, ours)]
+
+    def step(model):
+        model.zero_grad()
+        torch.manual_seed(1)
+        model(x).backward()
+
+    for _ in range(2):  # DDP makes its buckets anew
+        step(wrapped[0]), step(wrapped[1])
+    eager.zero_grad(), ours.zero_grad()
+    budget = int(share * memory_of(lambda: step(wrapped[0]))[0])
+    cm.optimize(ours, budget, time_limit=QUICK)
+    for _ in range(2):
+        ours.zero_grad()
+        assert memory_of(lambda: step(wrapped[1]))[0] <= budget
+    step(wrapped[0])
+    for model in wrapped:
+        with Dispatched() as dispatched:
+            step(model)
+        seen.append((gradients_of(model), [op for op, _ in dispatched.calls if op.startswith(("all", "_all", "_red"))]))
+    assert_same(*seen, 0)
+    assert seen[0][1] and cm.schedules(ours)[-1].capture == "live" and cm.schedules(ours)[-1].recomputed
+
+
+def a_whole_sharded_model_has_one_budget():
+    def blocks():
+        return Scored(nn.Sequential(*(Residual(perceptron(3), nn.Dropout(0.2)) for _ in range(5))))
+
+    models = twins(blocks)
+    for model in models:
+        for part in (*model.net, model):
+            fully_shard(part)
+    assert_trains_live(*models, 0.5, lambda model: [p.grad.full_tensor() for p in model.parameters()])
+
+
+def no_gathered_weight_outlasts_its_block():
+    """The weights outweigh the activations, and this is the first forward of all."""
+    torch.manual_seed(0)
+    peaks, x = [], torch.randn(4, 256)
+    for is_ours in (False, True):
+        model = Scored(perceptron(12, 256))
+        for part in (*model.net, model):
+            fully_shard(part)
+        if is_ours:
+            cm.optimize(model, "1GiB", time_limit=QUICK)
+        losses = []
+        peaks.append([memory_of(lambda m=model, kept=losses: kept.append(m(x)))[1] for _ in range(2)])
+        sum(losses).backward()
+    assert max(peaks[1]) < max(peaks[0]) + 256 * 256 * 4
+
+
+class SyncNorm(nn.SyncBatchNorm):
+    """PyTorch's own kernels are for GPUs. This does their work, with a collective in forward and one in backward."""
+
+    def forward(self, x):
+        mean, square = all_reduce(torch.stack([x.mean(0), x.square().mean(0)])) / dist.get_world_size()
+        self.running_mean.lerp_(mean.detach(), 0.1)
+        return (x - mean) * (square - mean.square() + self.eps).rsqrt() * self.weight + self.bias
+
+
+def norms_across_ranks_under_ddp():
+    models = twins(lambda: Scored(nn.Sequential(*(nn.Sequential(perceptron(1), SyncNorm(16)) for _ in range(6)))))
+
+    def state_of(model):
+        return [p.grad for p in model.parameters()], dict(model.state_dict())
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None)
+        assert_trains_live(*models, 0.5, state_of, DistributedDataParallel)
 
 
 if __name__ == "__main__":
@@ -135,8 +214,11 @@ if __name__ == "__main__":
     ddp_gradients_are_those_of_plain_ddp()
     buckets_leave_while_backward_runs_and_one_rank_solves()
     a_refusal_holds_up_no_other_rank()
-    what_cannot_be_planned_is_refused_with_the_way_out()
+    what_cannot_be_traced_is_refused_with_the_way_out()
     sharded_blocks_train_as_plain_fsdp()
+    a_whole_sharded_model_has_one_budget()
+    no_gathered_weight_outlasts_its_block()
+    norms_across_ranks_under_ddp()
     print("all is well", flush=True)
     dist.barrier()
     dist.destroy_process_group()

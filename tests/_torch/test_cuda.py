@@ -343,8 +343,8 @@ def after_a_side_stream(self, x):
 
 
 @pytest.mark.parametrize("forward", [on_a_side_stream, after_a_side_stream])
-def test_a_model_that_uses_streams_is_refused(forward):
-    model = cm.optimize(Lambda(forward, net=stack(depth=1), side=torch.cuda.Stream()), "min")
+def test_a_model_that_uses_streams_has_no_trace(forward):
+    model = cm.optimize(Lambda(forward, net=stack(depth=1), side=torch.cuda.Stream()), "min", capture="trace")
     with pytest.raises(cm.CheckmateError, match=r"test_cuda\.py:\d+.*CUDA stream.*submodule"):
         model(noise(8, 256))
 

@@ -1,0 +1,64 @@
+"""Gradients that can be differentiated again. Generated code has none, so the traced ops run once more, in eager."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.errors import AutogradError
+from .._torch import private
+from .._torch.device import hardware
+
+TWICE = (
+    "A traced model cannot be differentiated twice (create_graph=True){why}. "
+    'Pass capture="live" to optimize for steps that need it, such as a gradient penalty.'
+)
+
+
+class Rerun:
+    """Make it just before forward. `function` is None if forward reads state that it also changes.
+
+    It keeps no argument alive. `written` are those that forward changes, and `on_use` hears that it was needed.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any] | None, arguments: Sequence[Any], written: Collection[int],
+        device: torch.device, draws: bool, on_use: Callable[[], None],
+    ) -> None:  # fmt: skip
+        self._function, self._written, self._on_use, self._kind = function, written, on_use, device.type
+        self._arguments = [(weakref.ref(a), private.version(a)) if isinstance(a, Tensor) else (a, None) for a in arguments]
+        self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+        generators = {torch.default_generator, hardware(device).generator()} if draws else ()
+        self._generators = [(generator, generator.clone_state()) for generator in generators]
+
+    def gradients(self, incoming: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
+        """By the argument's number."""
+        self._on_use()
+        if self._function is None:
+            raise AutogradError(TWICE.format(why=" if its forward changes state that it reads, as spectral norm does"))
+        arguments = [self._argument(at) for at in range(len(self._arguments))]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autocast(self._kind, *self._autocast, cache_enabled=False))
+            for generator, then in self._generators:
+                stack.callback(generator.set_state, generator.get_state())
+                generator.set_state(then.get_state())
+            outputs = [item for item in self._function(*arguments) if isinstance(item, Tensor)]
+        pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=True) if dy is not None and y.requires_grad]
+        leaves = {at: item for at, item in enumerate(arguments) if isinstance(item, Tensor) and item.requires_grad}
+        found = torch.autograd.grad(
+            [y for y, _ in pairs], list(leaves.values()), [dy for _, dy in pairs], create_graph=True, allow_unused=True
+        )
+        return dict(zip(leaves, found, strict=True))
+
+    def _argument(self, at: int) -> Any:
+        """A view stands between the rerun and the real tensor, whose hooks must run only once."""
+        argument, version = self._arguments[at]
+        if version is None:
+            return argument
+        tensor = argument()
+        if tensor is None or (at not in self._written and private.version(tensor) != version):
+            raise AutogradError(TWICE.format(why=" once one of its inputs has been freed or changed"))
+        return tensor.clone() if at in self._written else tensor.view_as(tensor)
