@@ -44,6 +44,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/training.py all --peers
+	$(BIN)/python benchmarks/training.py all --live
 
 gpu: $(READY)
 	$(BIN)/python benchmarks/gpu.py

@@ -24,7 +24,8 @@ def compare(name: str, dtype: torch.dtype, waits: ctypes.c_long) -> None:
     peak_bytes = Trainee(model.to("cuda", dtype), inputs, {}).peak_bytes()
     models = {"eager": model}
     models |= {
-        each: prepare(copy.deepcopy(model), each, peak_bytes, 5) for each in ("planned:0.9", "planned:0.4", "blocks")
+        each: prepare(copy.deepcopy(model), each, peak_bytes, 5)
+        for each in ("planned:0.9", "planned:0.4", "live:0.5", "blocks")
     }
     counts = {}
 

@@ -5,6 +5,8 @@
 planned:F             optimize, with F times eager's measured peak
 planned               the same at the workload's usual share or, if that is less, at the peak of the leanest before it
 exact:F               the same with exact=True
+live:F                the same with capture="live"
+live                  that, at the peak of the contender before it
 blocks                torch.utils.checkpoint around each block
 channels-last         eager with channels-last weights
 channels-last-blocks  both of those
@@ -12,32 +14,38 @@ partitioner:F         torch.compile with activation_memory_budget=F, on eager's 
 inductor:F            the same with Inductor's fused kernels
 
 With no contender named, a workload is planned at its usual share, beside `blocks`. With --peers, it is planned beside
-every strong peer, in no more memory than any of them. The exit status is 1 if a planned step differs from eager's or
-passes its budget.
+every strong peer, in no more memory than any of them. With --live, it is captured live at its usual share and at the peak
+of `blocks`. The exit status is 1 if a planned step differs from eager's or passes its budget.
 """
 
 import argparse
 import copy
 import ctypes
+import itertools
 import os
 import platform
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from workloads import BLOCKS, WORKLOADS
+from workloads import BLOCKS, LIVE_WORKLOADS, WORKLOADS
 
 import checkmate_py as cm
 from checkmate_py._core.budget import format_bytes, format_seconds
 from checkmate_py._measure.agreement import Reference, describe_drift
 from checkmate_py._measure.trainee import Trainee, median_times_s
 from checkmate_py._studies.contest import compile_within
+from checkmate_py._torch.device import hardware
 
+PLANNED = {"planned": {}, "exact": {"exact": True}, "live": {"capture": "live"}}
+DRAWS = 4  # of a model that skips layers or samples, the peak is the highest of this many steps
 COMPILERS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor"}
 
 
@@ -50,8 +58,8 @@ def reuse_freed_memory() -> None:
 
 def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit: float) -> nn.Module:
     kind, _, share = contender.partition(":")
-    if kind in ("planned", "exact"):
-        cm.optimize(model, int(float(share) * eager_peak_bytes), exact=kind == "exact", time_limit=time_limit)
+    if kind in PLANNED:
+        cm.optimize(model, int(float(share) * eager_peak_bytes), time_limit=time_limit, **PLANNED[kind])
     elif kind in COMPILERS:
         compile_within(float(share), model, COMPILERS[kind])
     elif kind not in ("blocks", "channels-last", "channels-last-blocks"):
@@ -62,6 +70,24 @@ def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit:
         if type(block).__name__ in BLOCKS:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     return model
+
+
+def seeded(trainee: Trainee) -> Callable[[], None]:
+    """Its step, with the same draws as every other contender has in that round."""
+    seeds = itertools.count()
+
+    def step() -> None:
+        torch.manual_seed(seed := next(seeds))
+        numpy.random.seed(seed)
+        trainee.step()
+
+    return step
+
+
+def highest_peak(trainee: Trainee, draws: int) -> int:
+    step = seeded(trainee)
+    with trainee.undone():
+        return max(hardware(trainee.device).peak_bytes(step) for _ in range(draws))
 
 
 def reserved_bytes(trainee: Trainee) -> int:
@@ -75,6 +101,8 @@ def reserved_bytes(trainee: Trainee) -> int:
 
 
 def contenders_for(model: nn.Module, usual_share: float, options: argparse.Namespace) -> list[str]:
+    if options.live:
+        return [f"live:{usual_share}", "blocks", "live", *options.contenders]
     if not options.peers:
         return options.contenders or [f"planned:{usual_share}", "blocks"]
     is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
@@ -83,16 +111,19 @@ def contenders_for(model: nn.Module, usual_share: float, options: argparse.Names
 
 
 def compare(name: str, options: argparse.Namespace) -> bool:
-    build, usual_share = WORKLOADS[name]
+    build, usual_share = (WORKLOADS | LIVE_WORKLOADS if options.live else LIVE_WORKLOADS | WORKLOADS)[name]
+    draws = 1 if name in WORKLOADS else DRAWS
     torch.manual_seed(0)
     (model, inputs), dtype = build(options.scale), getattr(torch, options.dtype)
     inputs = tuple(x.to(options.device, dtype if x.is_floating_point() else x.dtype) for x in inputs)
     eager = Trainee(model.to(options.device, dtype), inputs, {})
     reference = Reference(eager)
-    trainees, peaks, notes, drifts = {"eager": eager}, {"eager": eager.peak_bytes()}, {"eager": ""}, {}
+    trainees, peaks, notes, drifts = {"eager": eager}, {"eager": highest_peak(eager, draws)}, {"eager": ""}, {}
     for contender in contenders_for(model, usual_share, options):
         if contender == "planned":
             contender = f"planned:{min(usual_share, 100 * min(peaks.values()) // peaks['eager'] / 100)}"
+        if contender == "live":
+            contender = f"live:{1000 * list(peaks.values())[-1] // peaks['eager'] / 1000}"
         torch.cuda.empty_cache()  # or the copy's weights would pin large blocks, which would count as reserved
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)
@@ -101,11 +132,11 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         notes[contender] = (
             f"first step {time.perf_counter() - start:3.0f} s, {describe_drift(drifts[contender], worst)}"
         )
-        peaks[contender] = trainee.peak_bytes()
-    times = median_times_s({c: trainee.step for c, trainee in trainees.items()}, options.rounds, eager.device)
+        peaks[contender] = highest_peak(trainee, draws)
+    times = median_times_s({c: seeded(trainee) for c, trainee in trainees.items()}, options.rounds, eager.device)
     sound = True
     for contender, trainee in trainees.items():
-        for schedule in cm.schedules(trainee.model):
+        for schedule in cm.schedules(trainee.model)[-1:]:
             if options.verbose:
                 print(schedule)
             shares = schedule.peak_bytes / peaks[contender], schedule.time_s / times[contender]
@@ -122,9 +153,10 @@ def compare(name: str, options: argparse.Namespace) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=["all", *WORKLOADS])
+    parser.add_argument("workload", choices=["all", *WORKLOADS | LIVE_WORKLOADS])
     parser.add_argument("contenders", nargs="*")
     parser.add_argument("--peers", action="store_true", help="run the contenders of the table in docs/benchmarks.md")
+    parser.add_argument("--live", action="store_true", help="run the contenders of the table for live capture")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
@@ -136,7 +168,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         if options.device == "cpu":  # other runs' measurements would include the page faults
             os.environ["CHECKMATE_CACHE"] = cache
-        sound = [compare(name, options) for name in (WORKLOADS if options.workload == "all" else [options.workload])]
+        every = LIVE_WORKLOADS if options.live else WORKLOADS
+        sound = [compare(name, options) for name in (every if options.workload == "all" else [options.workload])]
     return 0 if all(sound) else 1
 
 

@@ -11,7 +11,8 @@ Workload = tuple[nn.Module, tuple[Tensor, ...]]
 
 BLOCKS = (
     "Bottleneck", "Inception", "InvertedResidual", "_DenseBlock", "VggStage", "DoubleConv", "EncoderBlock", "GPT2Block",
-    "LlamaDecoderLayer",
+    "LlamaDecoderLayer", "MixtralDecoderLayer", "Wav2Vec2EncoderLayer", "Wav2Vec2NoLayerNormConvLayer",
+    "Wav2Vec2GroupNormConvLayer", "LSTM",
 )  # fmt: skip
 """The classes that one would wrap in torch.utils.checkpoint by hand."""
 
@@ -128,6 +129,58 @@ def _llama(scale: int = 1, *, batch: int, length: int, **sizes: int) -> Workload
     return NextTokenLoss(transformers.LlamaForCausalLM(config).train()), (tokens,)
 
 
+def mixtral(scale: int = 1) -> Workload:
+    """Python loops over the experts, and gives each the tokens that chose it."""
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = transformers.MixtralConfig(
+        vocab_size=2048, num_hidden_layers=8, num_local_experts=4, experts_implementation="eager", **sizes
+    )
+    return NextTokenLoss(transformers.MixtralForCausalLM(config).train()), (torch.randint(2048, (8 * scale, 512)),)
+
+
+class Transcriber(WithCrossEntropy):
+    def forward(self, sound: Tensor, letters: Tensor) -> Tensor:
+        return self.net(sound, labels=letters).loss
+
+
+def wav2vec2(scale: int = 1) -> Workload:
+    """Six seconds of sound. It skips layers at random, and NumPy draws its masks."""
+    import transformers
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "conv_dim": [128] * 7}
+    net = transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(num_hidden_layers=8, **sizes))
+    return Transcriber(net.train()), (torch.randn(4 * scale, 6 * 16000), torch.randint(1, 32, (4 * scale, 40)))
+
+
+class Detector(WithCrossEntropy):
+    def forward(self, images: Tensor, boxes: Tensor) -> Tensor:
+        targets = [{"boxes": each, "labels": torch.ones_like(each[:, 0], dtype=torch.long)} for each in boxes]
+        return sum(self.net(list(images), targets).values())
+
+
+def faster_rcnn(scale: int = 1) -> Workload:
+    """The number of its proposals differs from step to step."""
+    import torchvision
+
+    sizes = {"num_classes": 5, "min_size": 320, "max_size": 320, "box_batch_size_per_image": 32}
+    net = torchvision.models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None, **sizes)
+    corners = 200 * torch.rand(4 * scale, 4, 2)
+    return Detector(net), (torch.rand(4 * scale, 3, 320, 320), torch.cat([corners, corners + 60], dim=2))
+
+
+class ResidualLstm(nn.ModuleList):
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = x + layer(x)[0]
+        return x.square().mean()
+
+
+def lstm(scale: int = 1) -> Workload:
+    return ResidualLstm(nn.LSTM(128, 128) for _ in range(6)), (torch.randn(200, 32 * scale, 128),)
+
+
 # The logits set the first one's peak. The second has a long sequence, where a square mask would.
 llama = partial(
     _llama, batch=4, length=512, num_hidden_layers=12, hidden_size=256, intermediate_size=688, num_attention_heads=4,
@@ -157,3 +210,13 @@ WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
     "llama_long": (llama_long, 0.34),
 }
 """Each with the share of eager's peak that it is usually run at."""
+
+LIVE_WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
+    "mixtral": (mixtral, 0.5),
+    "wav2vec2": (wav2vec2, 0.6),
+    "faster_rcnn": (faster_rcnn, 0.5),
+    "lstm": (lstm, 0.5),
+    "resnet50": (resnet50, 0.5),
+    "gpt2": (gpt2, 0.33),
+}
+"""The same for live capture. The first four have no trace."""

@@ -8,7 +8,7 @@ import checkmate_py as cm
 
 
 def batch(side):
-    pictures = [torch.rand(3, side, 128), torch.rand(3, 128, side)]
+    pictures = [torch.rand(3, side, 256), torch.rand(3, 256, side)]
     corners = [40 * torch.rand(count, 2) for count in (1, 3)]
     boxes = [torch.cat([each, each + 40], 1) for each in corners]
     return pictures, [{"boxes": each, "labels": torch.randint(1, 4, (len(each),))} for each in boxes]
@@ -17,12 +17,12 @@ def batch(side):
 def train(planned):
     torch.manual_seed(0)
     model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
-        weights_backbone=None, num_classes=4, min_size=128, max_size=192, box_batch_size_per_image=16
+        weights_backbone=None, num_classes=4, min_size=256, max_size=320, box_batch_size_per_image=16
     )
     if planned:
-        cm.optimize(model, budget="100MiB", time_limit=2)  # 72 MiB of it are the gradients
+        cm.optimize(model, budget="125MiB", time_limit=2)  # 72 MiB of it are the gradients
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=0.005), []
-    for side in (128, 160, 128):
+    for side in (256, 288, 256):
         optimizer.zero_grad()
         loss = sum(model(*batch(side)).values())
         loss.backward()

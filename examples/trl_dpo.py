@@ -1,4 +1,4 @@
-"""TRL's DPOTrainer. Its loss is computed outside the model and calls a second one, so it is the loss that is planned."""
+"""TRL's DPOTrainer. Its loss function calls two models, so it is that function which is planned."""
 
 import copy
 import tempfile
@@ -13,14 +13,16 @@ import checkmate_py as cm
 
 def train(planned):
     model, tokenizer = small_model()
-    pairs = [{"prompt": text(at, 8), "chosen": " " + text(at + 8, 20 + at), "rejected": " " + text(0, 15)} for at in range(6)]
+    pairs = [
+        {"prompt": text(at, 2), "chosen": " " + text(at + 2, 3 + at), "rejected": " " + text(0, 4)} for at in range(6)
+    ]
     with tempfile.TemporaryDirectory() as folder:
         trainer = trl.DPOTrainer(
             model, copy.deepcopy(model), trl.DPOConfig(**settings(folder)),
             train_dataset=datasets.Dataset.from_list(pairs), processing_class=tokenizer,
         )  # fmt: skip
         if planned:
-            trainer.compute_loss = cm.optimize(trainer.compute_loss, budget="200MiB", time_limit=2)
+            trainer.compute_loss = cm.optimize(trainer.compute_loss, budget="60%", time_limit=2)
         return trainer.compute_loss, run(trainer)
 
 

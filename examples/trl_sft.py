@@ -10,20 +10,20 @@ from side_by_side import compare, gradients
 
 import checkmate_py as cm
 
-WORDS = "a schedule says what to keep and what to compute again so that the step fits in the memory there is".split()
+SENTENCE = "a schedule says what to keep and what to compute again so that the step fits in the memory there is"
 
 
 def small_model():
-    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2", pad_token="<|endoftext|>")
+    tokenizer = transformers.ByT5Tokenizer()
     config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=2048, num_hidden_layers=4, num_attention_heads=2
+        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=8192, num_hidden_layers=8, num_attention_heads=2
     )
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(config), tokenizer
 
 
 def text(start, length):
-    return " ".join((WORDS * 5)[start : start + length])
+    return " ".join(SENTENCE.split()[start : start + length])
 
 
 def run(trainer):
@@ -49,10 +49,12 @@ def settings(folder):
 def train(planned):
     model, tokenizer = small_model()
     if planned:
-        cm.optimize(model, budget="120MiB", time_limit=2)
-    data = datasets.Dataset.from_dict({"text": [text(at, length) for at, length in enumerate((60, 41, 50, 22, 64, 30))]})
+        cm.optimize(model, budget="60%", time_limit=2)
+    data = datasets.Dataset.from_dict({"text": [text(at, length) for at, length in enumerate((14, 9, 12, 5, 16, 7))]})
     with tempfile.TemporaryDirectory() as folder:
-        trainer = trl.SFTTrainer(model, trl.SFTConfig(**settings(folder)), train_dataset=data, processing_class=tokenizer)
+        trainer = trl.SFTTrainer(
+            model, trl.SFTConfig(**settings(folder)), train_dataset=data, processing_class=tokenizer
+        )
         return model, run(trainer)
 
 

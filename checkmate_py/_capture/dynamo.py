@@ -145,7 +145,9 @@ class Capture:
 
     def _refusal(self, error: BaseException) -> CannotTrace:
         if private.is_trace_limit(error):
-            why = f"has been traced {private.MOST_TRACES} times, because something that its forward reads keeps changing"
+            why = (
+                f"has been traced {private.MOST_TRACES} times, because something that its forward reads keeps changing"
+            )
             advice = "Pass a changing float as a tensor; TORCH_LOGS=recompiles shows the cause."
             return CannotTrace(f"{self._model_name} {why}. {advice}", f"it {why}")
         cause = private.compiler_error(error)

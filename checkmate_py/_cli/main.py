@@ -90,10 +90,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"checkmate-py: error: {error}", file=sys.stderr)
         return REFUSED
     except Exception as error:
-        if not any(frame.f_globals.get("__name__") == _RUNS_MODELS for frame, _ in traceback.walk_tb(error.__traceback__)):
+        if not any(
+            frame.f_globals.get("__name__") == _RUNS_MODELS for frame, _ in traceback.walk_tb(error.__traceback__)
+        ):
             raise
         reason = str(error).strip().partition("\n")[0]
-        print(f"checkmate-py: error: The model fails on these inputs, with {type(error).__name__}: {reason}", file=sys.stderr)
+        print(
+            f"checkmate-py: error: The model fails on these inputs, with {type(error).__name__}: {reason}",
+            file=sys.stderr,
+        )
         return REFUSED
     except KeyboardInterrupt:
         print("checkmate-py: interrupted", file=sys.stderr, flush=True)

@@ -155,7 +155,9 @@ def schedule_from_data(data: Any) -> Schedule:
     rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
     capture = fields.text("capture", TRACE)
     if _VERSIONS.get(capture, VERSION + 1) > fields.count("version"):
-        raise CheckmateError(f"A schedule of version {fields.count('version')} cannot have the capture {brief(capture)}.")
+        raise CheckmateError(
+            f"A schedule of version {fields.count('version')} cannot have the capture {brief(capture)}."
+        )
     schedule = Schedule(
         problem=problem_from_data(fields.get("problem")),
         solution=solution_from_data(fields),

@@ -29,7 +29,9 @@ class Rerun:
         device: torch.device, draws: bool, on_use: Callable[[], None],
     ) -> None:  # fmt: skip
         self._function, self._written, self._on_use, self._kind = function, written, on_use, device.type
-        self._arguments = [(weakref.ref(a), private.version(a)) if isinstance(a, Tensor) else (a, None) for a in arguments]
+        self._arguments = [
+            (weakref.ref(a), private.version(a)) if isinstance(a, Tensor) else (a, None) for a in arguments
+        ]
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         generators = {torch.default_generator, hardware(device).generator()} if draws else ()
         self._generators = [(generator, generator.clone_state()) for generator in generators]

@@ -26,7 +26,7 @@ class AutomaticEngine:
 
     @property
     def schedule(self) -> Schedule | None:
-        return self._engine and self._engine.schedule
+        return self._engine.schedule if self._engine else None
 
     def run(self, call: Call) -> Any:
         return self._either(lambda engine: engine.run(call))

@@ -18,8 +18,9 @@ from .traced import TracedEngine
 class Engine(Protocol):
     """Runs one module's `forward` by the schedules of its planner. It holds nothing that a copy or a file needs."""
 
-    schedule: Schedule | None
-    """That of the latest call."""
+    @property
+    def schedule(self) -> Schedule | None:
+        """That of the latest call."""
 
     def run(self, call: Call) -> Any:
         """What `forward` returns. Backward from it stays within the budget too."""

@@ -32,8 +32,8 @@ def module_for(target: object) -> nn.Module:
 
 
 def _holder_of(target: Any) -> Function | None:
-    holder, function = getattr(target, _HOLDER, (None, None))
-    return holder if holder and function() is getattr(target, "__func__", target) else None
+    holder, function = getattr(target, _HOLDER, (None, lambda: None))
+    return holder if function() is getattr(target, "__func__", target) else None
 
 
 def bound_to(target: Any) -> tuple[Any, ...]:

@@ -41,7 +41,9 @@ class LiveEngine:
     def run(self, call: Call) -> Any:
         inputs, outer = input_specs(call), private_autograd.outer_saving_hooks()
         followed = self._plans.nearest(inputs)
-        limit_bytes, kept = (self._plans.limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
+        limit_bytes, kept = (
+            (self._plans.limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
+        )
         if outer is not None and private_autograd.is_checkpoint(outer[0]):
             outer = kept = None  # it wants nothing kept, and replays do its work
         output, forward = self._recording.run(call, limit_bytes, kept)
@@ -82,7 +84,9 @@ class LiveEngine:
 def check_options(options: Options, name: str, reason: str) -> None:
     for option in ("arena", "drop_logits"):
         if getattr(options, option):
-            raise CheckmateError(f"`{option}=True` needs a trace, and {name} has none: {reason}. Leave that option out.")
+            raise CheckmateError(
+                f"`{option}=True` needs a trace, and {name} has none: {reason}. Leave that option out."
+            )
 
 
 def rehearse(module: nn.Module, forward: Callable[..., Any], call: Call) -> LiveCall:

@@ -72,7 +72,7 @@ class PlannedForward:
         return type(self.module).train(self.module, *args, **kwargs)
 
     def stay_in_charge(self) -> None:
-        """TRL and Liger give the module a new method for `forward`, which need not call this one. That is planned then."""
+        """TRL and Liger give the module a new `forward`, which need not call this one. It is planned instead."""
         forward = vars(self.module).get("forward")
         if inspect.ismethod(forward) and forward.__self__ is self.module and _beneath(forward) is None:
             self.is_bypassed, self.engine = True, None

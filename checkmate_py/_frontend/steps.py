@@ -10,6 +10,7 @@ from .._core.errors import CannotTrace
 from .._core.problem import Problem
 from .._core.schedule import LIVE, TRACE, Schedule
 from .._core.solution import Solution
+from .._live import Room
 from .._measure.extract import build_problem
 from .._planning.captured import Call, CapturedCall
 from .._planning.live import LiveCall, first_schedule
@@ -108,7 +109,7 @@ class _Live:
         self._call = call
 
     def problem(self) -> Problem:
-        return self._call.problem()
+        return self._call.problem(Room())
 
     safe_problem = problem
 

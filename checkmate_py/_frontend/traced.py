@@ -49,7 +49,10 @@ class TracedEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
         check_traceable(module)
         self.schedule: Schedule | None = None
-        self.differentiated_twice, self._may_rerun = threading.Event(), planner.options.capture != TRACE and not is_frozen
+        self.differentiated_twice, self._may_rerun = (
+            threading.Event(),
+            planner.options.capture != TRACE and not is_frozen,
+        )
         self._module, self._planner, self._arena = module, planner, Arena()
         self._capture = Capture(traced_forward(forward, planner.options.drop_logits), name_of(module), is_frozen)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}

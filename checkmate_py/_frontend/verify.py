@@ -58,33 +58,31 @@ class Verdict:
         return f"{peak}\n{eager}\nresults  {describe_drift(self.drift, self.worst)}"
 
 
-def verify(
-    model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None
-) -> Verdict:
+def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None) -> Verdict:
     """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generator with eager's.
 
     The model, its gradients, the inputs and the generators are left as they were.
     """
-    model, call = module_for(model), read_call(model, args, kwargs)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        if "forward" in vars(model):
+    module, call = module_for(model), read_call(model, args, kwargs)
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        if "forward" in vars(module):
             raise CheckmateError("verify cannot run DDP's own forward on one rank. Call optimize on its `.module`.")
-        model = model.module
-    forwards = planned_forwards(model)
+        module = module.module
+    forwards = planned_forwards(module)
     if not forwards:
-        raise CheckmateError(f"{name_of(model)} has no plan to verify. Call checkmate_py.optimize on it first.")
-    is_whole = forwards[0].module is model
-    if isinstance(model, Function):
-        model = _WithParts(model, *parts_of(model, call))
-    trainee = Trainee(model, *call)
+        raise CheckmateError(f"{name_of(module)} has no plan to verify. Call checkmate_py.optimize on it first.")
+    is_whole = forwards[0].module is module
+    if isinstance(module, Function):
+        module = _WithParts(module, *parts_of(module, call))
+    trainee = Trainee(module, *call)
     ours = trainee.outcome()
-    for engine in engines(model):
+    for engine in engines(module):
         engine.release()  # so that what it keeps between steps is counted
     peak_bytes = trainee.peak_bytes()
     own = forwards[0].engine if is_whole else None
     budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
     try:
-        with as_eager(model):
+        with as_eager(module):
             eager_peak_bytes = trainee.peak_bytes()
             reference = Reference(trainee)
     except (RuntimeError, MemoryError) as error:

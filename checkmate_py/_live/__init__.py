@@ -8,7 +8,7 @@
 from .backward import Program
 from .costs import Costs
 from .forward import Forward, is_recording, record
-from .problem import LiveStep
+from .problem import LiveStep, Room
 from .scopes import Directory
 
-__all__ = ["Costs", "Directory", "Forward", "LiveStep", "Program", "is_recording", "record"]
+__all__ = ["Costs", "Directory", "Forward", "LiveStep", "Program", "Room", "is_recording", "record"]

@@ -30,6 +30,7 @@ class Cost:
     peak_bytes: int = 0
     workspace: int = 0
     outputs: Any = None  # a node's gradients
+    doubt_bytes: int = 0  # how much more workspace a node may need that has not been measured yet
     is_one_tensor: bool = False  # a call's result, dense and real, in new memory
 
 

@@ -53,6 +53,7 @@ def _record_usual(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str,
     key: list[Any] = [facts]  # unlike a cost's, it tells all arguments apart
     values, inputs, has_gradient = [], [], False
     flat = (*args[0], None, *args[1:]) if facts.name in _JOINERS else args
+    arg: Any
     for arg in (*flat, *kwargs, *kwargs.values()) if kwargs else flat:
         kind = type(arg)
         if kind is Tensor or kind is Parameter:

@@ -86,23 +86,30 @@ def _of(op: Any) -> Facts:
         writes = (0,)
     is_known = (is_aten and writes in ((), (0,))) or (op.namespace == "bitsandbytes" and not writes)
     is_known = is_known and name not in _RESIZERS and not is_literal
+    is_convolution = "convolution" in name
+    may_vary = stem in _UNREPEATABLE | _UNREPEATABLE_ON_CUDA | _STATEFUL or "backward" in stem or is_convolution
     traits: dict[str, Any] = {
         "writes": writes,
         "statistics": (3, 4) if op in BATCH_NORMS and not writes else (),
         "draws": torch.Tag.nondeterministic_seeded in op.tags,
         "is_blank": is_aten and name in _BLANKS,
-        "is_special": stem in _UNREPEATABLE | _UNREPEATABLE_ON_CUDA | _STATEFUL or "backward" in stem or "convolution" in stem,
+        "is_special": may_vary,
         "is_stateful": stem in _STATEFUL,
         "fills": name in _FILLERS,
         "selects": name in _SELECTORS,
         "is_literal": is_literal,
-        "follows_flags": "convolution" in name,
+        "follows_flags": is_convolution,
     }
     return Facts(
-        op, private_autograd.compiled_entry(op), name, is_known=is_known, is_usual=is_known and not any(traits.values()),
-        generator=places.get("generator"), mixes=is_aten and not is_pointwise(op) and name not in ("index", "copy_"),
+        op,
+        private_autograd.compiled_entry(op),
+        name,
+        is_known=is_known,
+        is_usual=is_known and not any(traits.values()),
+        generator=places.get("generator"),
+        mixes=is_aten and not is_pointwise(op) and name not in ("index", "copy_"),
         **traits,
-    )  # fmt: skip
+    )
 
 
 def _is_composite(op: Any) -> bool:

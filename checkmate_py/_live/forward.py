@@ -60,7 +60,7 @@ class Forward:
         log, start = self.log, self.nodes.start
         saved = [(s.number, s.node - start, s.value and s.value.number) for s in self.saved]
         returned = [(tensor.shape, private_autograd.node_number(tensor.grad_fn) - start) for tensor in self.returned]
-        parts = log.entries, log.sizes, saved, returned, sorted(log.held)
+        parts: Any = log.entries, log.sizes, saved, returned, sorted(log.held)
         return *map(tuple, parts), len(self.nodes), log.copied_bytes, self.kept
 
     def follow(self, program: Program, outer: Hooks | None) -> None:
@@ -79,7 +79,7 @@ class Forward:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Each call leaves a dozen objects until backward. Collecting them over and over took a sixth of the host's time."""
+    """Each call leaves a dozen objects until backward. Going through them again and again would slow the host."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -122,7 +122,7 @@ def _record(
             private_autograd.around_every_module(scope.enter, scope.leave),
             standing_in(heard),
             torch.autograd.set_multithreading_enabled(False),  # a backward inside forward numbers its nodes here too
-            torch.autograd.graph.saved_tensors_hooks(packer.pack, unpack),  # type: ignore[arg-type]
+            torch.autograd.graph.saved_tensors_hooks(packer.pack, unpack),
             Dispatch(recorder),
         ):
             output = function(*call[0], **call[1])

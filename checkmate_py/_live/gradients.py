@@ -27,6 +27,8 @@ class Stage:
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     workspace: int = 0
+    peak_bytes: int = 0  # of all gradients and workspace
+    doubt_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,9 @@ def read_gradients(forward: Forward, costs: Costs) -> Gradients:
     walk, measurer = _Walk(costs), NodeCosts(forward, costs)
     for tensor in roots:
         slot = _slot(tensor.grad_fn, tensor.output_nr, costs)
-        gradient = _Gradient(walk.allocate(slot), contiguous(slot.shape))
-        walk.hold_to_the_end(gradient)  # the user may hold it
-        walk.pass_on(gradient, tensor.grad_fn, tensor.output_nr, slot)
+        first = _Gradient(walk.allocate(slot), slot.form)
+        walk.hold_to_the_end(first)  # the user may hold it
+        walk.pass_on(first, tensor.grad_fn, tensor.output_nr, slot)
     saved, names = _saved_by_node(forward, nodes), _names(forward, nodes)
     for node in nodes:
         if ours := [item for item in saved[node] if isinstance(item, Saved)]:
@@ -62,7 +64,7 @@ def read_gradients(forward: Forward, costs: Costs) -> Gradients:
         incoming = [walk.waiting.pop((node, at), None) for at in range(len(taken))]
         edges = node.next_functions
         given = [None if target is None else _slot(target, at, costs) for target, at in edges]
-        forms = [gradient and replace(slot, form=gradient.form) for slot, gradient in zip(taken, incoming, strict=True)]
+        forms = [replace(slot, form=g.form) if g else None for slot, g in zip(taken, incoming, strict=True)]
         cost = measurer.cost(node, forms, given, saved[node])
         outgoing = walk.run(cost, incoming, given)
         for gradient, (target, at), goal in zip(outgoing, edges, given, strict=True):
@@ -108,7 +110,9 @@ def _saved_by_node(forward: Forward, nodes: list[Any]) -> dict[Any, list[Any]]:
     claimed = {id(item) for items in saved.values() for item in items}
     hiding = {private_autograd.node_number(node): node for node in nodes if type(node).__name__ == "CopySlices"}
     for item in forward.saved if hiding else ():
-        near = (hiding[number] for number in (item.node, item.node + 1, item.node + 2, item.node - 1) if number in hiding)
+        near = (
+            hiding[number] for number in (item.node, item.node + 1, item.node + 2, item.node - 1) if number in hiding
+        )
         if id(item) not in claimed and (node := next(near, None)) is not None:
             saved[node].append(item)
     return saved
@@ -148,6 +152,7 @@ class _Walk:
         last = self.stages[-1]
         last.outputs = [storage for storage in range(self._first, len(self.sizes)) if storage in self.users]
         last.workspace = max(self._peak - self._before - sum(self.sizes[storage] for storage in last.outputs), 0)
+        last.peak_bytes = self._peak
         self._before, self._peak, self._first = self._in_use, self._in_use, len(self.sizes)
         self.stages += [stage] if stage else []
 
@@ -185,6 +190,7 @@ class _Walk:
             outgoing.append(_Gradient(storages[output.source], output.form, output.is_view))
         self._peak = max(self._peak, self._in_use + cost.workspace)
         self.stages[-1].time_s += cost.time_s
+        self.stages[-1].doubt_bytes = max(self.stages[-1].doubt_bytes, cost.doubt_bytes)
         return outgoing
 
     def pass_on(self, gradient: _Gradient, target: Any, at: int, slot: Slot) -> None:

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._torch.private_autograd import alias, base, storage_key, storage_users, version
+from .._torch.private_autograd import (
+    alias,
+    base,
+    never_compiled,
+    next_node_number,
+    node_number,
+    storage_key,
+    storage_users,
+    version,
+)
 from .costs import FREE, Cost, Costs
 from .values import OUTSIDE, Value, whole
 
@@ -78,12 +87,18 @@ class Ledger:
         self.values: dict[int, Callable[[], Value | None]] = {}
         self._fixed: list[Callable[[], Value | None]] = []
         self._buffers, self._inputs, self._on_free = buffers, inputs, self._freed
+        self._first_node = next_node_number()
         self._device, self._counted = costs.device, costs.counted
 
     # Storages
 
     def outsider(self, tensor: Tensor, key: int) -> Cell:
-        """For a storage that was not made in this forward."""
+        """For a storage that no call has made. If its history begins in this forward, compiled code has."""
+        if (maker := tensor.grad_fn) is not None and self.may_be_new(tensor, key):
+            owner = base(tensor)
+            maker = maker if owner is None else owner.grad_fn
+            if maker is not None and self._first_node <= node_number(maker) < next_node_number():
+                return self.stranger(tensor, key)
         storage = tensor.untyped_storage()
         self.cells[key] = cell = Cell(storage, self._on_free)
         cell.key = key
@@ -104,6 +119,16 @@ class Ledger:
         self.log.sizes.append(nbytes)
         return cell
 
+    def may_be_new(self, tensor: Tensor, key: int) -> bool:
+        return key not in self._inputs and key not in self._buffers and not is_parameter(tensor)
+
+    def stranger(self, tensor: Tensor, key: int) -> Cell:
+        """For a storage that was allocated in this forward without the dispatcher, as compiled kernels do."""
+        cell = self.newcomer(tensor, key)
+        self.log.entries.append(Entry(f"compiled_{cell.number}", FREE, (), (cell.number,), NOTHING, True, 0))
+        self.note_need(0)
+        return cell
+
     def twin(self, value: Value) -> None:
         """Notes the storage that a replay inside forward has made for a value."""
         assert value.tensor is not None
@@ -114,6 +139,7 @@ class Ledger:
             self.in_use += cell.nbytes
         cell.number, cell.value = value.number, value
 
+    @never_compiled
     def _freed(self, cell: Cell) -> None:
         self.cells.pop(cell.key, None)
         self.in_use -= cell.nbytes
@@ -244,7 +270,7 @@ class Ledger:
     def abandon(self) -> None:
         """Stop following the storages. What is kept stays, if backward can need it."""
         self.cells.clear()
-        self._on_free = None  # type: ignore[assignment]
+        del self._on_free  # it would close a reference cycle
 
     def fixed_values(self) -> list[Value]:
         return [value for reference in self._fixed if (value := reference()) is not None and value.is_fixed]

@@ -38,7 +38,7 @@ class Slot:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
-    def layout(self) -> tuple[Any, ...]:
+    def layout(self) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
         return self.dtype, self.shape, strides_of(self.shape, self.form)
 
 
@@ -91,10 +91,12 @@ class NodeCosts:
         return math.prod(saved.layout[1]) * saved.layout[0].itemsize if saved.layout else 0
 
     def _guessed(self, node: Any, taken: list[Slot | None], given: list[Slot | None]) -> Cost:
+        """A backward seldom needs less workspace than its forward did, or more than twice that beside its gradients."""
         largest = max(slot.nbytes for slot in (*taken, *given) if slot)
         in_forward = self._forward.function_bytes.get(private_autograd.node_number(node), largest)
         outputs = [slot and Output(~at, slot.form) for at, slot in enumerate(given)]
-        return Cost(workspace=self._costs.rounding.most(2 * in_forward), outputs=outputs)
+        workspace = max(in_forward - sum(slot.nbytes for slot in taken if slot), 0)
+        return Cost(workspace=workspace, outputs=outputs, doubt_bytes=self._costs.counted(workspace + 3 * largest))
 
     def _measured(self, node: Any, taken: list[Slot | None], given: list[Slot | None], saved: list[Saved]) -> Cost:
         gradients = [slot and made_up(*slot.layout, slot.device) for slot in taken]
@@ -141,7 +143,9 @@ class NodeCosts:
             nbytes = sum(part.untyped_storage().nbytes() for part in parts)
             source = sources.setdefault(private_autograd.storage_key(result), ~at) if is_dense else ~at
             new_bytes += self._costs.rounding.most(nbytes) * (source == ~at and result.device == self._costs.device)
-            form = form_of(result.shape, result.stride() if is_dense else torch.empty(result.shape, device="meta").stride())
+            form = form_of(
+                result.shape, result.stride() if is_dense else torch.empty(result.shape, device="meta").stride()
+            )
             spread = nbytes / max(result.numel() * result.element_size(), 1)
             outputs.append(Output(source, form, private_autograd.base(result) is not None, spread))
         return outputs, new_bytes
@@ -155,7 +159,9 @@ def _is_builtin(node: Any) -> bool:
 def _hashable(setting: Any) -> Any:
     if isinstance(setting, tuple):
         return tuple(part for item in setting for part in (item if isinstance(item, tuple) else [_hashable(item)]))
-    return setting if isinstance(setting, _SETTING_TYPES) else isinstance(setting, float) and setting in (1, 2) and setting
+    return (
+        setting if isinstance(setting, _SETTING_TYPES) else isinstance(setting, float) and setting in (1, 2) and setting
+    )
 
 
 def _has_memory(tensor: Tensor | None) -> bool:

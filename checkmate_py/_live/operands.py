@@ -37,7 +37,8 @@ class Arguments:
         self.operands: list[Operand] = []
         self.are_plain = True
         self._ledger, self._key = ledger, list[Any]([facts])
-        for place, arg in (*enumerate(args), *kwargs.items()):
+        placed: list[tuple[Place, Any]] = [*enumerate(args), *kwargs.items()]
+        for place, arg in placed:
             if type(arg) in (list, tuple):
                 self._add_list(place, arg)
             elif isinstance(arg, Tensor):
@@ -67,7 +68,10 @@ class Arguments:
             self._key += map(layout_of, dense_parts(tensor))
             self.are_plain = False
             return
-        cell = self._ledger.cells.get(address) or self._ledger.outsider(tensor, address)
+        ledger = self._ledger
+        if (cell := ledger.cells.get(address)) is None:
+            is_new = is_unseen() and ledger.may_be_new(tensor, address)
+            cell = ledger.stranger(tensor, address) if is_new else ledger.outsider(tensor, address)
         self.operands.append(Operand(place, at, tensor, cell, layout))
         self._key += layout, tensor.requires_grad
         self.are_plain &= not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())

@@ -1,13 +1,14 @@
 """Takes the tensors that autograd saves, and gives it references to their values instead."""
 
 import contextlib
+import sys
 import weakref
 from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from .._torch import private_autograd
+from .._torch import private, private_autograd
 from .._torch.private_autograd import never_compiled, next_node_number, version
 from .backward import Backward, Saved, check_version
 from .ledger import Cell
@@ -32,11 +33,19 @@ class Packer:
                 return self._as_it_is(tensor) if cell.number == OUTSIDE else self._as_value(tensor, cell)
         with private_autograd.without_subclass_methods():
             cell = None if isinstance(tensor, nn.Parameter) else self.recorder.cell_of(tensor)
+            if cell is None and type(tensor) is Tensor and sys._getframe(1).f_code.co_name == "apply":
+                cell = self._stranger(tensor)
             if cell is not None and cell.number != OUTSIDE:
                 if _is_plain(tensor):
                     return self._as_value(tensor, cell)
                 self.recorder.expose(tensor)
             return self._as_it_is(tensor)
+
+    def _stranger(self, tensor: Tensor) -> Cell | None:
+        """What a custom Function saves, and no call has met, is taken to be its own work."""
+        ledger = self.recorder.ledger
+        key = next(private.dense_storage_keys([tensor]), None)
+        return ledger.stranger(tensor, key) if key is not None and ledger.may_be_new(tensor, key) else None
 
     def _as_it_is(self, tensor: Tensor) -> Saved:
         """A node's own output would close a reference cycle. Others stay whole, as a parameter's `.data` may change."""

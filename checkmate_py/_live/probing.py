@@ -44,7 +44,7 @@ def measure_call(
             draw[0].set_state(draw[1].get_state())
     if draw is not None and costs.device.type == "cpu":  # a replay holds two of the generator's states
         peak_bytes += 2 * draw[1].get_state().nbytes
-    return costs.add(key, Cost(time_s, peak_bytes, max(peak_bytes - sum(sizes), 0), None, *is_one_tensor))
+    return costs.add(key, Cost(time_s, peak_bytes, max(peak_bytes - sum(sizes), 0), is_one_tensor=is_one_tensor[0]))
 
 
 def watch_call(costs: Costs, key: Key, work: Callable[[], Any]) -> tuple[Any, Cost]:
@@ -53,7 +53,7 @@ def watch_call(costs: Costs, key: Key, work: Callable[[], Any]) -> tuple[Any, Co
     if can_see:
         blocks = private.allocations(lambda: results.append(work()), costs.device.type)
     else:
-        blocks, _ = [], results.append(work())
+        blocks, results = [], [work()]
     time_s, new_bytes = time.perf_counter() - start, sum(_new_sizes(costs, results, getattr(work, "args", ())))
     peak_bytes = max(highest(blocks, costs.rounding.most), new_bytes)
     cost = Cost(time_s, peak_bytes, peak_bytes - new_bytes)

@@ -5,8 +5,9 @@ and a call's results are its name with ":0", ":1" and so on.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from .._core.budget import format_bytes
 from .._core.problem import Op, Problem, Step, Variant
@@ -25,16 +26,29 @@ TOKEN = ":done"
 _HELD = "outputs"
 _SCALAR_BYTES = 8
 _LOSS_SCALARS = 2  # a scalar loss and its gradient, which a caller makes outside the model
+_LOSS_COPIES = 4  # of the outputs. A squared error takes three beside them and their gradient, and a cast one more
 _NOTABLE = 1 / 16  # of the largest value. When Python lets go of a smaller one is left to the guard in forward
 # Beside a sharded module's weights lie the next one's, the buffer that they come in, and that for their gradients.
 _GATHERED_COPIES = 4
 
 
+@dataclass(frozen=True)
+class Room:
+    """How much a problem leaves free for what it cannot know: a loss outside the model, and unmeasured nodes.
+
+    Within a budget, each gets what it may need, as far as that leaves a fair share for what is kept. Without a budget,
+    for the floor, unmeasured nodes get all that they may need.
+    """
+
+    budget_bytes: int | None = None
+    for_a_loss: bool = False
+
+
 class LiveStep:
-    """`spare_bytes`, which the planner sets, are left free between forward and backward."""
+    """Its problems take a `Room`."""
 
     def __init__(self, name: str, forward: Forward, costs: Costs) -> None:
-        self.name, self.spare_bytes, self._log, self._costs = name, 0, forward.log, costs
+        self.name, self._log, self._costs = name, forward.log, costs
         self.gradients = read_gradients(forward, costs)
         self.kept = forward.kept  # measuring may have dropped some
         self._fixed = {value.number for value in forward.ledger.fixed_values()} - {OUTSIDE}
@@ -75,7 +89,7 @@ class LiveStep:
         """The values that cannot be replayed, and that backward may need. Each is held until it no longer may."""
         return sorted((self._fixed & self._until.keys()) - self._log.roots)
 
-    @property
+    @cached_property
     def pinned_bytes(self) -> int:
         return sum(self._log.sizes[number] for number in self._pinned)
 
@@ -84,6 +98,10 @@ class LiveStep:
         """What forward needs, however little is kept. It is known only for the calls that ran while nothing was."""
         gathered = (_GATHERED_COPIES - 1) * max(self._log.gathered_bytes.values(), default=0)
         return self._log.least_bytes + gathered + self._numbers_bytes
+
+    @property
+    def has_guesses(self) -> bool:
+        return any(stage.doubt_bytes for stage in self._stages)
 
     def describe_forward(self) -> str:
         log, at = self._log, min(self._log.least_at, len(self._log.entries) - 1)
@@ -102,30 +120,29 @@ class LiveStep:
 
     def eager(self) -> Problem:
         """The whole, with the sizes that the allocator usually counts, and without what only replays need."""
-        spare_bytes, self.spare_bytes = self.spare_bytes, 0
-        problem, self.spare_bytes = self.whole(), spare_bytes
-        slack = self._costs.rounding.slack
+        problem, slack = self.whole(Room(0)), self._costs.rounding.slack
         values = {name: size - slack if size > 2 * slack else size for name, size in problem.values.items()}
         values[_HELD] -= min(self._log.copied_bytes, values[_HELD])
         return replace(problem, values=values)
 
-    def whole(self) -> Problem:
+    def whole(self, room: Room) -> Problem:
         """Forward and backward."""
-        ops, token = [], ()
+        ops = []
+        token: tuple[str, ...] = ()
         for op in self._forward_ops():
             (variant,) = op.variants
             inputs, outputs, token = (*variant.inputs, *token), (*variant.outputs, op.name + TOKEN), (op.name + TOKEN,)
             chained = Variant(VARIANT, inputs, outputs, variant.time, variant.workspace, variant.overwrites)
             ops.append(Op(op.name, (chained,), op.once, kind=op.kind, module=op.module))
-        return self._problem([*ops, *self._backward_ops(token)])
+        return self._problem([*ops, *self._backward_ops(token, room)])
 
-    def rest(self, kept: Collection[int]) -> Problem:
+    def rest(self, kept: Collection[int], room: Room) -> Problem:
         """Backward alone, after a forward that has kept these values."""
         there = tuple(self._names[n] for n in sorted({*self._pinned, *kept} & self._until.keys()))
         start = Op("start", (Variant(VARIANT, (), (*there, "start" + TOKEN), 0.0),), once=True, kind="forward")
-        boundary, *stages = self._backward_ops(("start" + TOKEN,))
+        boundary, *stages = self._backward_ops(("start" + TOKEN,), room)
         # A sharded module's weights are there again only once its backward has begun.
-        opening = {stage.unit: before.name + TOKEN for before, stage in reversed(list(zip(self._stages, self._stages[1:], strict=False)))}  # fmt: skip
+        opening = {stage.unit: before.name + TOKEN for before, stage in reversed(list(pairwise(self._stages)))}
         opening[0] = boundary.name + TOKEN
         replays = [self._call_op(e, (opening[e.unit],)) for e in self._replayable if e.unit in opening]
         return self._problem([start, boundary, *replays, *stages])
@@ -142,7 +159,9 @@ class LiveStep:
         """With a `gate` it is a replay."""
         names, roots = self._names, self._log.roots
         inputs = dict.fromkeys(names[n] for n in entry.inputs if n not in roots and n in names)
-        is_in_place = entry.overwrites in names and self._log.sizes[entry.overwrites] == self._log.sizes[entry.outputs[0]]
+        is_in_place = (
+            entry.overwrites in names and self._log.sizes[entry.overwrites] == self._log.sizes[entry.outputs[0]]
+        )
         variant = Variant(
             VARIANT, (*inputs, *gate), tuple(names[number] for number in entry.outputs), entry.cost.time_s,
             entry.cost.workspace, names[entry.overwrites] if is_in_place else None,
@@ -150,40 +169,44 @@ class LiveStep:
         return Op(entry.name, (variant,), entry.once, bool(gate), "forward", module_of(entry.name))
 
     def _forward_ops(self) -> Iterator[Op]:
-        """The calls that backward may need. Each run of others is one op, which also reads what Python lets go there."""
-        log, names = self._log, self._names
+        """An op for each call that matters, and one for each run of the others and of Python's letting go."""
+        log, there = self._log, set[int]()
         notable = _NOTABLE * max(log.sizes, default=0)
-        tracked = {n for e in log.entries if any(n in self._until or log.sizes[n] > notable for n in e.outputs) for n in e.outputs}  # fmt: skip
-        tracked.update(e.overwrites for e in reversed(log.entries) if e.outputs[0] in tracked and e.overwrites != NOTHING)
         last_read = {number: at for at, entry in enumerate(log.entries) for number in entry.inputs}
         let_go: dict[int, list[int]] = {}
         for number, at in log.released.items():
-            if number in tracked and log.sizes[number] > notable and at > last_read.get(number, -1) + 1:
+            if number != OUTSIDE and log.sizes[number] > notable and at > last_read.get(number, -1) + 1:
                 let_go.setdefault(at - 1, []).append(number)
         yield Op("python", (Variant(VARIANT, (), (), 0.0, self.forward_bytes),), once=True, kind="forward")
+        others: list[Entry] = []
         reads: list[int] = []
-        time_s, need_bytes, made = 0.0, 0, set[int]()
-        for at, entry in enumerate((*log.entries, None)):
-            if entry is not None and tracked.isdisjoint(entry.outputs) and entry.overwrites not in made:
-                reads += [number for number in (*entry.inputs, *let_go.get(at, ())) if number in made]
-                time_s, need_bytes = time_s + entry.cost.time_s, max(need_bytes, entry.cost.peak_bytes)
-                continue
-            if reads or time_s:
-                inputs = tuple(dict.fromkeys(names[number] for number in reads if number not in log.roots))
-                variant, name = Variant(VARIANT, inputs, (), time_s, need_bytes), log.entries[at - 1].name
-                yield Op(f"{name}.python", (variant,), once=True, kind="forward", module=module_of(name))
-            if entry is not None:
-                is_needed = any(number in self._until for number in entry.outputs)
-                inputs_made = tuple(number for number in entry.inputs if number in made)
-                overwrites = entry.overwrites if entry.overwrites in made else NOTHING
+        for at, entry in enumerate(log.entries):
+            is_needed = any(number in self._until for number in entry.outputs)
+            if is_needed or entry.overwrites in there or any(log.sizes[number] > notable for number in entry.outputs):
+                yield from self._others_op(log.entries[at - 1].name, others, reads)
+                inputs = tuple(number for number in entry.inputs if number in there)
+                overwrites = entry.overwrites if entry.overwrites in there else NOTHING
                 yield self._call_op(
-                    entry._replace(inputs=inputs_made, overwrites=overwrites, once=entry.once or not is_needed)
+                    entry._replace(inputs=inputs, overwrites=overwrites, once=entry.once or not is_needed)
                 )
-                made.update(entry.outputs)
-                made.discard(entry.overwrites)
-                reads, time_s, need_bytes = [number for number in let_go.get(at, ()) if number in made], 0.0, 0
+                there.update(entry.outputs)
+                there.discard(overwrites)
+                others, reads = [], []
+            else:
+                others.append(entry)
+                reads += there.intersection(entry.inputs)
+            reads += there.intersection(let_go.get(at, ()))
+        yield from self._others_op("last", others, reads)
 
-    def _backward_ops(self, token: tuple[str, ...]) -> list[Op]:
+    def _others_op(self, after: str, entries: list[Entry], reads: list[int]) -> Iterator[Op]:
+        inputs = tuple(self._names[number] for number in sorted(set(reads) - self._log.roots))
+        if inputs or entries:
+            costs = [entry.cost for entry in entries]
+            time_s, need_bytes = sum(cost.time_s for cost in costs), max((cost.peak_bytes for cost in costs), default=0)
+            variant = Variant(VARIANT, inputs, (), time_s, need_bytes)
+            yield Op(f"{after}.python", (variant,), once=True, kind="forward", module=module_of(after))
+
+    def _backward_ops(self, token: tuple[str, ...], room: Room) -> list[Op]:
         ending: dict[int, list[int]] = {}
         for number in self._pinned:
             ending.setdefault(self._until[number], []).append(number)
@@ -192,10 +215,22 @@ class LiveStep:
             read = dict.fromkeys(self._names[n] for n in (*reads, *ending.get(at, ())) if n not in self._log.roots)
             inputs, token = (*read, *map(_gradient, stage.inputs), *token), (stage.name + TOKEN,)
             outputs = (*map(_gradient, stage.outputs), *token, *([] if at else [_HELD]))
-            workspace = stage.workspace if at else max(stage.workspace, self.spare_bytes)
+            workspace = stage.workspace + self._spare_bytes(at, room)
             variant = Variant(VARIANT, inputs, outputs, stage.time_s, workspace)
             ops.append(Op(stage.name, (variant,), True, False, "backward" if at else "boundary", module_of(stage.name)))
         return ops
+
+    def _spare_bytes(self, at: int, room: Room) -> int:
+        stage = self._stages[at]
+        wanted = stage.doubt_bytes
+        if at == 0 and room.for_a_loss:
+            wanted = max(wanted, _LOSS_COPIES * self.gradients.outside_loss_bytes - stage.workspace)
+        if not wanted or room.budget_bytes is None:
+            return wanted
+        needed = (
+            self.held_bytes + self.pinned_bytes + stage.peak_bytes + sum(self._log.sizes[n] for n in self._reads[at])
+        )
+        return max(min(wanted, (room.budget_bytes - needed) // 2), 0)
 
     # Programs
 
@@ -215,7 +250,9 @@ class LiveStep:
         pending: list[int] = []
         for at, (name, _) in list(enumerate(steps))[2:]:
             if name in calls:
-                unused = (~n for n in self._log.entries[calls[name]].outputs if n not in self._until and n in self._values)
+                unused = (
+                    ~n for n in self._log.entries[calls[name]].outputs if n not in self._until and n in self._values
+                )
                 pending += [calls[name], *ending.get(at, ()), *unused]
             else:
                 actions.append(tuple(pending))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling as is_compiling
 
 from .._torch import private
 from .._torch.private_autograd import never_compiled, next_node_number
@@ -66,7 +67,7 @@ class Scope:
 
     @never_compiled
     def enter(self, module: nn.Module, _: Any) -> None:
-        if threading.get_ident() == self._thread:
+        if not is_compiling() and threading.get_ident() == self._thread:
             self._outer.append((module, self.path, self.unit))
             self.path, is_sharded, _ = self._directory.places.get(id(module)) or self._directory.meet(module, self.path)
             if is_sharded:
@@ -76,7 +77,7 @@ class Scope:
     @never_compiled
     def leave(self, module: nn.Module, *_: Any) -> None:
         """Modules whose exception the model has caught never left."""
-        while threading.get_ident() == self._thread and self._outer:
+        while not is_compiling() and threading.get_ident() == self._thread and self._outer:
             entered, self.path, self.unit = self._outer.pop()
             if entered is module:
                 self.changes.append((next_node_number(), self.path, self.unit))

@@ -96,7 +96,7 @@ class Value:
 
 
 class Recipe(NamedTuple):
-    """A call without its tensors. `slots` has the place of each, its index if that is a list or else -1, and its layout."""
+    """A call without its tensors. `slots` has the place of each, its index in a list or else -1, and its layout."""
 
     run: Callable[..., Any]
     args: list[Any]

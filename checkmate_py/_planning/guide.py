@@ -48,11 +48,11 @@ class Guide:
             wanted.append(stage)
             needed.update(stage.variants[0].inputs)
             for name in reversed(self.replays.get(stage.name, ())):
-                op = run.calls.get(name)
-                if op and run.is_allowed(op, stage) and any(_is_tensor(v) for v in needed & {*op.variants[0].outputs}):
-                    wanted.append(op)
-                    needed.difference_update(op.variants[0].outputs)
-                    needed.update(op.variants[0].inputs)
+                call = run.calls.get(name)
+                if call and run.is_allowed(call, stage) and any(map(_is_tensor, needed & {*call.variants[0].outputs})):
+                    wanted.append(call)
+                    needed.difference_update(call.variants[0].outputs)
+                    needed.update(call.variants[0].inputs)
         run.make(value for value in needed if value in run.makers and run.is_open(run.makers[value]))
         for op in reversed(wanted):
             run.add(op)

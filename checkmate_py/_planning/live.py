@@ -17,7 +17,7 @@ from .._core.problem import Problem, Step
 from .._core.schedule import LIVE, InputSpec, Schedule
 from .._core.simulator import simulate
 from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, Solution, solution_from_data, solution_to_data
-from .._live import LiveStep, Program
+from .._live import LiveStep, Program, Room
 from .._measure.profile import machine
 from .._solvers import could_fit, leanest_steps, refit, solve_with
 from .._torch.ranks import once_for_all
@@ -29,7 +29,6 @@ log = logging.getLogger("checkmate_py")
 
 _MOST_SCHEDULES = 16
 _REFIT_MARGIN = 0.01  # sizes that have changed once will change again
-_LOSS_COPIES = 4  # of the outputs. A squared error takes three beside them and their gradient, and a cast one more
 _NEARLY = 0.9  # replaying a forward takes about what it took itself
 _LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
 
@@ -51,8 +50,8 @@ class LiveCall:
     def eager(self) -> Eager:
         return Eager.of_problem(self.step.eager())
 
-    def problem(self) -> Problem:
-        return replace(self.step.whole(), eager_peak_bytes=self.eager.peak_bytes)
+    def problem(self, room: Room) -> Problem:
+        return replace(self.step.whole(room), eager_peak_bytes=self.eager.peak_bytes)
 
     def as_schedule(self, problem: Problem, solution: Solution, options: Options) -> Schedule:
         wiring = [(op.name, op.variants[0].inputs) for op in problem.ops]
@@ -72,8 +71,7 @@ def first_schedule(call: LiveCall, options: Options) -> Schedule:
     floor = _Floor(call, options)
     total = floor.budget_bytes if total is None else total
     budget_bytes = max(total - options.reserve_bytes, 1)
-    _leave_room_for_a_loss(call.step, options, budget_bytes if budget.kind != "min" else 0)
-    problem = call.problem()
+    problem = call.problem(_room(total, options))
     if not could_fit(problem, _usable(total, options)):
         raise floor.refusal(total, INFEASIBLE)
     shape = [(op.name, op.once, v.inputs, v.outputs, v.workspace) for op in problem.ops for v in op.variants]
@@ -124,23 +122,20 @@ def _usable(total_bytes: int, options: Options) -> int:
     return budget_bytes - math.ceil(budget_bytes * options.settings.margin)
 
 
-def _leave_room_for_a_loss(step: LiveStep, options: Options, budget_bytes: int) -> None:
-    """As far as that takes no more than half of the room that there is for keeping."""
-    room = budget_bytes - step.held_bytes - step.pinned_bytes - step.gradients.outside_loss_bytes
-    wanted = 0 if options.reserve_bytes else _LOSS_COPIES * step.gradients.outside_loss_bytes
-    step.spare_bytes = max(min(wanted, room // 2), 0)
+def _room(total_bytes: int, options: Options) -> Room:
+    """The least budget has none to spare. A user who has set a reserve has seen to the loss."""
+    return Room() if options.budget.kind == "min" else Room(_usable(total_bytes, options), not options.reserve_bytes)
 
 
 class _Floor:
-    """The schedule with the lowest peak, which is the same in every run. It also fits after a forward that kept none."""
+    """The schedule with the lowest peak, the same in every run. It also fits after a forward that kept nothing."""
 
     def __init__(self, call: LiveCall, options: Options) -> None:
         self._call, self._options = call, options
 
     @cached_property
     def _problem(self) -> Problem:
-        self._call.step.spare_bytes = 0
-        return self._call.problem()
+        return self._call.problem(Room())
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -148,7 +143,7 @@ class _Floor:
 
     @cached_property
     def rest(self) -> tuple[Problem, tuple[Step, ...]]:
-        guide, problem = Guide.of(self._problem, self.steps), self._call.step.rest(())
+        guide, problem = Guide.of(self._problem, self.steps), self._call.step.rest((), Room())
         return problem, guide.steps(problem)
 
     @cached_property
@@ -179,7 +174,9 @@ class _Floor:
                 held += f" and {format_bytes(rest)} in others"
             cause = f"in backward at {steps[replay.peak_step][0]}, while it holds {held}"
         if step.pinned_bytes > smallest / 4:
-            cause += f". {format_bytes(step.pinned_bytes)} cannot be replayed, and must be kept: {step.describe_pinned()}"
+            cause += (
+                f". {format_bytes(step.pinned_bytes)} cannot be replayed, and must be kept: {step.describe_pinned()}"
+            )
         return BudgetTooSmall(
             f"This step of {step.name} does not fit within {total_bytes} bytes ({format_bytes(total_bytes)}; status: "
             f"{status}). The smallest budget found is {smallest} bytes ({format_bytes(smallest)}). It is set {cause}. "
@@ -195,6 +192,7 @@ class LivePlanner:
     def __init__(self, planner: Planner) -> None:
         self._planner, self._guides = planner, dict[int, tuple[Schedule, Guide]]()
         self._has_run = False
+        self._has_guessed = False  # the first schedule has left room for nodes that had not been measured
 
     def nearest(self, inputs: tuple[InputSpec, ...]) -> Schedule | None:
         """The smallest that covers the inputs or, if none does, the largest. Of equals, the latest."""
@@ -218,9 +216,11 @@ class LivePlanner:
         else:
             if followed is self._planner.loaded and not self._has_run:
                 _check_same_model(call, followed)
-            if program := self._fitted(step, followed, lambda *_: None):
+            is_outdated = self._has_guessed and not step.has_guesses and followed is not self._planner.loaded
+            if not is_outdated and (program := self._fitted(step, followed, lambda *_: None)):
                 return program, followed
             schedule = self._refitted(call, followed)
+        self._has_guessed = step.has_guesses and followed is None
         if program := self._fitted(step, schedule, refit):
             return program, schedule
         floor = _Floor(call, options)
@@ -232,9 +232,8 @@ class LivePlanner:
         self._has_run, limit_bytes = True, self.limit_bytes(schedule)
         if step.forward_bytes > limit_bytes:
             return None
-        _leave_room_for_a_loss(step, self._planner.options, 0 if self._is_least else schedule.solution.budget_bytes)
         for kept in (step.kept, ()) if repair is refit and step.kept else (step.kept,):
-            rest = step.rest(kept)
+            rest = step.rest(kept, _room(schedule.budget_bytes, self._planner.options))
             steps: Any = self.guide(schedule).steps(rest)
             if simulate(rest, steps).peak_bytes <= limit_bytes or (steps := repair(rest, limit_bytes, steps)):
                 return step.program(rest, steps)
@@ -252,8 +251,7 @@ class LivePlanner:
         options, total = self._planner.options, schedule.budget_bytes
         if options.budget.kind == "share":
             total = max(total, options.budget.in_bytes(call.eager.peak_bytes) or 0)
-        _leave_room_for_a_loss(call.step, options, 0 if self._is_least else total - options.reserve_bytes)
-        problem, limit_bytes = call.problem(), _usable(total, options)
+        problem, limit_bytes = call.problem(_room(total, options)), _usable(total, options)
         start = self.guide(schedule).steps(problem)
         steps = refit(problem, int(limit_bytes * (1 - _REFIT_MARGIN)), start) or refit(problem, limit_bytes, start)
         if steps is None:
@@ -286,7 +284,7 @@ def _check_same_model(call: LiveCall, schedule: Schedule) -> None:
             f"The schedule was planned for the device type {brief(schedule.device_type)}, and the model runs on "
             f"'{call.device.type}'. Move the model, or plan again on this device."
         )
-    ours, theirs = ({op.name for op in p.ops if not op.once} for p in (call.step.whole(), schedule.problem))
+    ours, theirs = ({op.name for op in p.ops if not op.once} for p in (call.step.whole(Room()), schedule.problem))
     is_alike = len(ours & theirs) >= _LEAST_KNOWN * min(len(ours), len(theirs))
     if schedule.weights_digest != call.weights_digest or not is_alike:
         raise CheckmateError(

@@ -8,7 +8,7 @@ from .local_search import Search
 from .numbered import NumberedProblem
 from .seeds import best_seed
 
-_MOVES_PER_OP = (30, 150, 600)
+_MOVES_PER_OP = [30, 150, 600]
 _FAR = 1.2  # from this far over the budget, a fresh start may be better
 _HOT, _COLD = 0.3, 0.005
 

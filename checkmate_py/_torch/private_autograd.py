@@ -1,6 +1,7 @@
 """The private APIs of PyTorch's dispatcher and autograd that live capture uses. Many are called for every op."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from functools import cache
 from operator import attrgetter
@@ -46,6 +47,11 @@ class Mode(private.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """What the user compiles inside the model is still compiled."""
+        return True
 
 
 def never_compiled(function: Any) -> Any:
@@ -109,7 +115,7 @@ def saving_hooks_are_barred() -> bool:
 def around_every_module(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
     """For all threads. The public functions would leave entries behind in a table of flags."""
     tables: Any = torch.nn.modules.module
-    key = object()
+    key = -threading.get_ident()  # the same at every step, or Dynamo would compile again
     tables._global_forward_pre_hooks[key], tables._global_forward_hooks[key] = before, after
     try:
         yield
@@ -154,7 +160,7 @@ def function_of(node: Any) -> type:
 def packed_by(node: Any) -> list[Any]:
     """For each tensor that the node saved under a hook, what the hook returned."""
     found = []
-    for name in _attributes(type(node))[0]:
+    for name in _attributes(node.__class__)[0]:
         with contextlib.suppress(RuntimeError):  # a backward inside forward has freed them
             slots = getattr(node, name)
             found += [s.data for s in (slots if type(slots) is tuple else (slots,)) if s and s.unpack_hook]
@@ -163,7 +169,7 @@ def packed_by(node: Any) -> list[Any]:
 
 def settings_of(node: Any) -> list[Any]:
     """What a built-in node saved beside tensors, such as dimensions and sizes."""
-    return [getattr(node, name) for name in _attributes(type(node))[1]]
+    return [getattr(node, name) for name in _attributes(node.__class__)[1]]
 
 
 @cache

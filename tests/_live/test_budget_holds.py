@@ -55,7 +55,9 @@ def test_measured_times_decide_what_is_kept(monkeypatch, empty_cache):
 
         monkeypatch.setattr(Costs, "add", timed)
         schedule = cm.plan(model, table(), budget="75%", capture="live", work=300, seed=len(slow))
-        counts = {name: sum(f"/{name}_" in op and "python" not in op for op, _ in schedule.steps) for name in (slow, quick)}
+        counts = {
+            name: sum(f"/{name}_" in op and "python" not in op for op, _ in schedule.steps) for name in (slow, quick)
+        }
         assert counts[slow] == 12 and schedule.recomputed
 
 

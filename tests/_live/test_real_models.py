@@ -38,7 +38,9 @@ def llava():
     )
     ids = torch.randint(100, (4, 128))
     ids[:, 1:5] = 127
-    return transformers.LlavaForConditionalGeneration(config), on_tokens(ids=ids, pixel_values=torch.randn(4, 3, 16, 16))
+    return transformers.LlavaForConditionalGeneration(config), on_tokens(
+        ids=ids, pixel_values=torch.randn(4, 3, 16, 16)
+    )
 
 
 def qwen_vl():

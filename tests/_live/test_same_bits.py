@@ -163,7 +163,9 @@ def test_a_custom_function_whose_kernel_writes_unseen(kernel, fresh):
     assert_same_bits(around(lambda _, h: Cosine.apply(h * 2).t().exp().t()), one_step)
 
 
-@pytest.mark.parametrize("kernel, fresh", [(through_a_pointer, torch.zeros_like), (as_an_extension_does, torch.empty_like)])
+@pytest.mark.parametrize(
+    "kernel, fresh", [(through_a_pointer, torch.zeros_like), (as_an_extension_does, torch.empty_like)]
+)
 def test_a_kernel_outside_any_function(kernel, fresh):
     def middle(_, hidden):
         kernel(hidden, gate := fresh(hidden))
@@ -249,7 +251,9 @@ def penalty_of(net, x):
 
 def test_a_gradient_penalty_outside_and_inside_the_model():
     assert_same_bits(perceptron(6), lambda m: penalty_of(m, table()).backward())
-    assert_same_bits(Lambda(lambda m, x: penalty_of(m.net, x), net=perceptron(3)), lambda m: m(table()).backward(), "70%")
+    assert_same_bits(
+        Lambda(lambda m, x: penalty_of(m.net, x), net=perceptron(3)), lambda m: m(table()).backward(), "70%"
+    )
 
 
 def test_forward_mode_derivatives():
@@ -364,7 +368,10 @@ def test_a_checkpoint_around_the_model(reentrant):
 
 
 def test_an_error_in_forward_arrives_as_it_is_and_leaves_nothing_behind():
-    model, before = around(lambda m, h: h[:, : m.width], width=3), (dict(vars(torch.Tensor)), dict(vars(torch.utils.checkpoint)))
+    model, before = (
+        around(lambda m, h: h[:, : m.width], width=3),
+        (dict(vars(torch.Tensor)), dict(vars(torch.utils.checkpoint))),
+    )
     ours = live(model)
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         ours(table())
