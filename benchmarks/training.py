@@ -14,8 +14,8 @@ partitioner:F         torch.compile with activation_memory_budget=F, on eager's 
 inductor:F            the same with Inductor's fused kernels
 
 With no contender named, a workload is planned at its usual share, beside `blocks`. With --peers, it is planned beside
-every strong peer, in no more memory than any of them. With --live, it is captured live at its usual share and at the peak
-of `blocks`. The exit status is 1 if a planned step differs from eager's or passes its budget.
+every strong peer, in no more memory than any of them. With --live, it is captured live at its usual share and at the
+peak of `blocks`. The exit status is 1 if a planned step differs from eager's or passes its budget.
 """
 
 import argparse

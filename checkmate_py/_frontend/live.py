@@ -42,7 +42,7 @@ class LiveEngine:
         inputs, outer = input_specs(call), private_autograd.outer_saving_hooks()
         followed = self._plans.nearest(inputs)
         limit_bytes, kept = (
-            (self._plans.limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
+            (self._plans.forward_limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
         )
         if outer is not None and private_autograd.is_checkpoint(outer[0]):
             outer = kept = None  # it wants nothing kept, and replays do its work
@@ -143,7 +143,7 @@ class _Recording:
         return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
 
     def live_call(self, forward: Forward, inputs: tuple[InputSpec, ...]) -> LiveCall:
-        weights = [weight for root in self.directory.roots for weight in root.parameters()]
+        weights = list(nn.ModuleList(self.directory.roots).parameters())
         return LiveCall(LiveStep(self.name, forward, self.costs), inputs, weights, self.costs.device)
 
     @contextlib.contextmanager

@@ -11,7 +11,7 @@ from .._torch.ops import BATCH_NORMS, is_pointwise
 Place = int | str
 """An argument's position, or its name if it can only be given by name."""
 
-_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk", "record_stream"}
 _RESIZERS = {"resize_", "resize_as_", "set_"}
 _BLANKS = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLERS = {
@@ -84,7 +84,9 @@ def _of(op: Any) -> Facts:
         writes = places["running_mean"], places["running_var"]
     if op.namespace == "c10d":  # these schemas do not say what they write
         writes = (0,)
-    is_known = (is_aten and writes in ((), (0,))) or (op.namespace == "bitsandbytes" and not writes)
+    is_known = (is_aten and (not writes or (writes == (0,) and len(schema.returns) == 1))) or (
+        op.namespace == "bitsandbytes" and not writes
+    )
     is_known = is_known and name not in _RESIZERS and not is_literal
     is_convolution = "convolution" in name
     may_vary = stem in _UNREPEATABLE | _UNREPEATABLE_ON_CUDA | _STATEFUL or "backward" in stem or is_convolution

@@ -37,8 +37,12 @@ def strides_of(shape: Sequence[int], form: Form) -> tuple[int, ...]:
     return tuple(strides)
 
 
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of memory lie from the tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
 def made_up(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], device: torch.device) -> Tensor:
     """A stand-in to measure with. Zero is always a valid index, and a half is in most functions' domains."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
-    memory = torch.full((span,), 0.5 if dtype.is_floating_point else 0, dtype=dtype, device=device)
+    memory = torch.full((span_of(shape, strides),), 0.5 if dtype.is_floating_point else 0, dtype=dtype, device=device)
     return memory.as_strided(shape, strides)

@@ -52,7 +52,8 @@ class Log:
     changed_input_bytes: int = 0  # an input that forward changes in place is from then on one of its values
     gathered_bytes: dict[int, int] = field(default_factory=dict)  # the weights of each sharded module
     least_bytes: int = 0  # the most that was needed while nothing could be dropped,
-    least_at: int = 0  # and at which call
+    least_at: int = 0  # at which call,
+    least_for: tuple[str, int] = ("", 0)  # and what needed how much of it
 
 
 class Cell(weakref.ref):
@@ -87,7 +88,7 @@ class Ledger:
         self.values: dict[int, Callable[[], Value | None]] = {}
         self._fixed: list[Callable[[], Value | None]] = []
         self._buffers, self._inputs, self._on_free = buffers, inputs, self._freed
-        self._first_node = next_node_number()
+        self._first_node, self._is_closed = next_node_number(), False
         self._device, self._counted = costs.device, costs.counted
 
     # Storages
@@ -234,12 +235,16 @@ class Ledger:
         for value in sorted(self.kept.values(), key=price):
             if self.in_use + need_bytes <= self.limit_bytes:
                 break
+            if self._is_closed and value.number not in self.log.held:  # storages are no longer followed
+                self.in_use -= sizes[value.number]
             value.drop()
             del self.kept[value.number]
 
-    def note_need(self, need_bytes: int) -> None:
+    def note_need(self, need_bytes: int, what: str = "") -> None:
+        """`what` needs them, unless it is the call that is logged next."""
         if not self.kept and self.in_use + need_bytes > self.log.least_bytes:
             self.log.least_bytes, self.log.least_at = self.in_use + need_bytes, len(self.log.entries)
+            self.log.least_for = what, need_bytes
 
     # The end of forward
 
@@ -270,6 +275,7 @@ class Ledger:
     def abandon(self) -> None:
         """Stop following the storages. What is kept stays, if backward can need it."""
         self.cells.clear()
+        self._is_closed = True
         del self._on_free  # it would close a reference cycle
 
     def fixed_values(self) -> list[Value]:

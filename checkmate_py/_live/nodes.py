@@ -17,9 +17,9 @@ from .._torch.allocator import highest
 from .._torch.device import is_out_of_memory
 from .backward import Saved
 from .costs import Cost, Costs, Key
-from .forms import Form, form_of, made_up, strides_of
+from .forms import Form, form_of, made_up, span_of, strides_of
 from .forward import Forward
-from .values import dense_parts
+from .values import Value, dense_parts
 
 _SETTING_TYPES = (int, bool, str)
 
@@ -88,7 +88,9 @@ class NodeCosts:
         return cost
 
     def _bytes_of(self, saved: Saved) -> int:
-        return math.prod(saved.layout[1]) * saved.layout[0].itemsize if saved.layout else 0
+        if saved.value is not None and saved.value.call is not None:
+            return self._forward.log.sizes[saved.value.number]
+        return 0
 
     def _guessed(self, node: Any, taken: list[Slot | None], given: list[Slot | None]) -> Cost:
         """A backward seldom needs less workspace than its forward did, or more than twice that beside its gradients."""
@@ -100,7 +102,9 @@ class NodeCosts:
 
     def _measured(self, node: Any, taken: list[Slot | None], given: list[Slot | None], saved: list[Saved]) -> Cost:
         gradients = [slot and made_up(*slot.layout, slot.device) for slot in taken]
-        tensors = {item.number: self._stand_in(item) for item in saved}
+        stand_ins = _StandIns(self._forward, self._costs)
+        for item in saved:
+            stand_ins.unpack(item)
         found: list[Any] = []
 
         def work() -> None:
@@ -109,25 +113,15 @@ class NodeCosts:
                 results = results if isinstance(results, tuple) else (results,)
                 found[:] = self._outputs(list(map(_as_the_engine_leaves_it, results, given)), gradients)
 
-        def unpack(item: Saved) -> Tensor:
-            return tensors[item.number] if item.number in tensors else self._stand_in(item)
-
-        self._forward.backward.interceptor = unpack
+        self._forward.backward.interceptor = stand_ins.unpack
         try:
             time_s, peak_bytes = self._costs.measure(work)
         finally:
             self._forward.backward.interceptor = None
+        taken_bytes = sum(self._costs.counted(g.untyped_storage().nbytes()) for g in gradients if g is not None)
+        self._forward.ledger.note_need(stand_ins.nbytes + taken_bytes + peak_bytes, f"{node.name()}, as it is measured")
         outputs, new_bytes = found
         return Cost(time_s, peak_bytes, max(peak_bytes - new_bytes, 0), outputs)
-
-    def _stand_in(self, saved: Saved) -> Tensor:
-        value, layout = saved.value, saved.layout
-        if value is not None and layout is not None and value.is_there() and _has_memory(value.tensor):
-            return value.read(layout)
-        if layout is None or (value is None and saved.witness.shape == layout[1] and _has_memory(saved.witness)):
-            return saved.witness
-        dtype, shape, strides, _ = layout
-        return made_up(dtype, shape, strides_of(shape, form_of(shape, strides)), self._costs.device)
 
     def _outputs(self, results: list[Tensor | None], gradients: list[Any]) -> tuple[list[Output | None], int]:
         """And the bytes of new memory that they take."""
@@ -149,6 +143,29 @@ class NodeCosts:
             spread = nbytes / max(result.numel() * result.element_size(), 1)
             outputs.append(Output(source, form, private_autograd.base(result) is not None, spread))
         return outputs, new_bytes
+
+
+class _StandIns:
+    """The saved tensors of a node that is called alone: the real ones where they are there."""
+
+    def __init__(self, forward: Forward, costs: Costs) -> None:
+        self.nbytes, self._sizes, self._costs = 0, forward.log.sizes, costs
+        self._made: dict[Value | Saved, Tensor] = {}
+
+    def unpack(self, saved: Saved) -> Tensor:
+        value, layout = saved.value, saved.layout
+        if value is not None and layout is not None and value.is_there() and _has_memory(value.tensor):
+            return value.read(layout)
+        if layout is None or (value is None and saved.witness.shape == layout[1] and _has_memory(saved.witness)):
+            return saved.witness
+        dtype, shape, strides, offset = layout
+        owner = value if value is not None and value.call is not None else saved
+        if owner not in self._made or self._made[owner].dtype != dtype:
+            count = offset + span_of(shape, strides)
+            count = max(count, self._sizes[owner.number] // dtype.itemsize) if owner is value else count
+            self._made[owner] = made_up(dtype, (count,), (1,), self._costs.device)
+            self.nbytes += self._costs.counted(count * dtype.itemsize)
+        return self._made[owner].as_strided(shape, strides, offset)
 
 
 def _is_builtin(node: Any) -> bool:

@@ -12,9 +12,11 @@ from .._torch.allocator import highest
 from .costs import Cost, Costs, Key
 from .facts import Facts
 from .forms import form_of, made_up, strides_of
+from .ledger import Ledger
 
 
 def measure_call(
+    ledger: Ledger,
     costs: Costs,
     key: Key,
     facts: Facts,
@@ -25,10 +27,12 @@ def measure_call(
     """Runs it a few times on the side, and leaves no trace. `draw` is its generator, and a copy of how that was."""
     args = [_detached(arg) for arg in args]
     kwargs = {name: _detached(arg) for name, arg in kwargs.items()}
+    stand_in_bytes = 0
     for place in (*facts.writes, *facts.statistics):
         if isinstance(place, int) and (real := args[place]) is not None:
             strides = strides_of(real.shape, form_of(real.shape, real.stride()))
             args[place] = made_up(real.dtype, real.shape, strides, real.device)
+            stand_in_bytes += costs.counted(args[place].untyped_storage().nbytes())
     has_gradients, sizes, is_one_tensor = torch.is_grad_enabled(), list[int](), [False]
 
     def work() -> None:
@@ -44,7 +48,19 @@ def measure_call(
             draw[0].set_state(draw[1].get_state())
     if draw is not None and costs.device.type == "cpu":  # a replay holds two of the generator's states
         peak_bytes += 2 * draw[1].get_state().nbytes
-    return costs.add(key, Cost(time_s, peak_bytes, max(peak_bytes - sum(sizes), 0), is_one_tensor=is_one_tensor[0]))
+    ledger.note_need(stand_in_bytes + peak_bytes)
+    workspace = max(peak_bytes - sum(sizes), 0)
+    if (mask_bytes := _most_for_masks(facts, args)) and costs.device == args[0].device:
+        workspace = max(workspace, costs.counted(mask_bytes) * (facts.name != "nonzero"))
+        peak_bytes = max(peak_bytes, costs.counted(mask_bytes) + costs.counted(args[0].nbytes))
+    return costs.add(key, Cost(time_s, peak_bytes, workspace, is_one_tensor=is_one_tensor[0]))
+
+
+def _most_for_masks(facts: Facts, args: Any) -> int:
+    """The indices that the call makes of its masks, if a later step's are true throughout."""
+    masks = [args[0]] if facts.name == "nonzero" else private.tree_leaves(args[1:]) if facts.selects else []
+    masks = [m for m in masks if isinstance(m, Tensor) and (m.dtype == torch.bool or facts.name == "nonzero")]
+    return sum(torch.int64.itemsize * mask.ndim * mask.numel() for mask in masks)
 
 
 def watch_call(costs: Costs, key: Key, work: Callable[[], Any]) -> tuple[Any, Cost]:

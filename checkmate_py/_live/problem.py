@@ -24,7 +24,7 @@ VARIANT = "default"
 TOKEN = ":done"
 
 _HELD = "outputs"
-_SCALAR_BYTES = 8
+SCALAR_BYTES = 8
 _LOSS_SCALARS = 2  # a scalar loss and its gradient, which a caller makes outside the model
 _LOSS_COPIES = 4  # of the outputs. A squared error takes three beside them and their gradient, and a cast one more
 _NOTABLE = 1 / 16  # of the largest value. When Python lets go of a smaller one is left to the guard in forward
@@ -63,7 +63,7 @@ class LiveStep:
         for stage in self._stages:
             stage.saved = []
         # A Python number in a call becomes a tensor on the CPU, which autograd saves without a hook.
-        self._numbers_bytes = _SCALAR_BYTES * len(entries) * (costs.device.type == "cpu")
+        self._numbers_bytes = SCALAR_BYTES * len(entries) * (costs.device.type == "cpu")
         self._until = self._last_stages()
         self._replayable = [e for e in entries if not e.once and any(n in self._until for n in e.outputs)]
 
@@ -81,7 +81,7 @@ class LiveStep:
         log = self._log
         held = sum(log.sizes[number] for number in log.held | (self._fixed - self._until.keys()))
         gathered = _GATHERED_COPIES * max(log.gathered_bytes.values(), default=0)
-        loss = _LOSS_SCALARS * self._costs.counted(_SCALAR_BYTES)
+        loss = _LOSS_SCALARS * self._costs.counted(SCALAR_BYTES)
         return held + log.copied_bytes + log.changed_input_bytes + gathered + loss + self._numbers_bytes
 
     @cached_property
@@ -109,7 +109,8 @@ class LiveStep:
         held = [n for e in log.entries[:at] for n in e.outputs if log.released.get(n, at + 1) > at and n not in gone]
         largest = sorted(held, key=lambda number: -log.sizes[number])[:3]
         names = ", ".join(f"{self._names[number]} ({format_bytes(log.sizes[number])})" for number in largest)
-        need = f"{log.entries[at].name}, which needs {format_bytes(log.entries[at].cost.peak_bytes)}"
+        what, need_bytes = log.least_for
+        need = f"{what or log.entries[at].name}, which needs {format_bytes(need_bytes)} of workspace,"
         return f"{need} while the model's own code holds {len(held)} tensors" + (f", such as {names}" if names else "")
 
     def describe_pinned(self) -> str:

@@ -135,11 +135,12 @@ class Recorder:
         guess, is_near = self.costs.estimate(arguments.key, is_erratic=facts.follows_flags or "rnn" in facts.name)
         if is_near:
             return guess
-        self.ledger.make_room(2 * guess.peak_bytes if guess else math.inf)
+        written_bytes = sum(operand.tensor.nbytes for operand in arguments.operands if operand.place in facts.writes)
+        self.ledger.make_room(2 * guess.peak_bytes + written_bytes if guess else math.inf)
         if not facts.is_known or facts.is_stateful or (facts.writes and not arguments.are_plain):
             return None
         draw = generator_now(facts, args, kwargs, arguments.operands) if facts.draws else None
-        return measure_call(self.costs, arguments.key, facts, args, kwargs, draw)
+        return measure_call(self.ledger, self.costs, arguments.key, facts, args, kwargs, draw)
 
     def _note_function(self, in_use: int, cost: Cost) -> None:
         node = private_autograd.next_node_number() - 1

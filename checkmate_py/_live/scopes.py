@@ -1,7 +1,9 @@
 """Names each call by its module, its op and its ordinal there, so that a skipped layer renumbers nothing else."""
 
 import threading
+import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,40 +16,46 @@ _SHARDED = {"FSDPModule"}
 
 
 class Directory:
-    """The modules that a model or a function has called, from step to step. `roots` are the outermost ones."""
+    """The modules that a model or a function has called, from step to step. It keeps none alive but the model."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self.roots: list[nn.Module] = []
         self.buffers: set[int] = set()
         self.on_new_root: Callable[[nn.Module], object] | None = None
-        self.places: dict[int, tuple[str, bool, nn.Module]] = {}  # the path, and whether it is sharded
-        self._model = model
+        self.places: dict[int, tuple[str, bool, weakref.ref[nn.Module]]] = {}  # the path, and whether it is sharded
+        self._model, self._roots = model, list[weakref.ref[nn.Module]]()
         if model is not None:
             self._add(model, "")
 
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The outermost ones."""
+        return [root for reference in self._roots if (root := reference()) is not None]
+
     def refresh(self) -> None:
         """Buffers may have been replaced."""
-        tensors = (t for _, _, module in self.places.values() for t in private.own_buffers(module).values())
+        modules = (reference() for _, _, reference in list(self.places.values()))
+        tensors = (t for module in modules if module is not None for t in private.own_buffers(module).values())
         self.buffers.clear()
         self.buffers.update(private.dense_storage_keys(tensors))
 
-    def meet(self, module: nn.Module, caller: str) -> tuple[str, bool, nn.Module]:
-        """One that is not known yet. If it is made anew in each forward, as a loss may be, it is not remembered."""
+    def meet(self, module: nn.Module, caller: str) -> tuple[str, bool, Any]:
+        """One that is not known yet. Without weights or buffers it counts as part of its caller."""
         if next(module.parameters(), None) is None and next(module.buffers(), None) is None:
-            return caller, False, module
-        paths = {id(inner): path for path, inner in self._model.named_modules()} if self._model else {}
+            return caller, False, None
+        paths = {id(inner): path for path, inner in self._model.named_modules()} if self._model is not None else {}
         self._add(module, paths.get(id(module), f"model{len(self.roots)}"), is_root=id(module) not in paths)
         self.refresh()
         return self.places[id(module)]
 
     def _add(self, outer: nn.Module, prefix: str, is_root: bool = True) -> None:
         if is_root:
-            self.roots.append(outer)
+            self._roots = [*map(weakref.ref, self.roots), weakref.ref(outer)]
             if self.on_new_root is not None:
                 self.on_new_root(outer)
         for path, module in outer.named_modules(prefix=prefix):
             is_sharded = any(kind.__name__ in _SHARDED for kind in type(module).__mro__)
-            self.places.setdefault(id(module), (path, is_sharded, module))
+            forget = partial(self.places.pop, id(module))
+            self.places.setdefault(id(module), (path, is_sharded, weakref.ref(module, forget)))
 
 
 class Scope:

@@ -18,6 +18,7 @@ from .._core.schedule import LIVE, InputSpec, Schedule
 from .._core.simulator import simulate
 from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, Solution, solution_from_data, solution_to_data
 from .._live import LiveStep, Program, Room
+from .._live.problem import SCALAR_BYTES
 from .._measure.profile import machine
 from .._solvers import could_fit, leanest_steps, refit, solve_with
 from .._torch.ranks import once_for_all
@@ -205,8 +206,10 @@ class LivePlanner:
             self._guides[id(schedule)] = schedule, Guide.of(schedule.problem, schedule.steps)
         return self._guides[id(schedule)][1]
 
-    def limit_bytes(self, schedule: Schedule) -> int:
-        return _usable(schedule.budget_bytes, self._planner.options)
+    def forward_limit_bytes(self, schedule: Schedule) -> int:
+        """Less what forward's own count leaves out."""
+        unseen = sum(op.kind == "forward" for op in schedule.problem.ops) * 2 * SCALAR_BYTES
+        return _usable(schedule.budget_bytes, self._planner.options) - unseen
 
     def program(self, call: LiveCall, followed: Schedule | None) -> tuple[Program, Schedule]:
         """For a forward that has followed this schedule, or none."""
@@ -229,7 +232,7 @@ class LivePlanner:
         return step.program(*floor.rest), schedule
 
     def _fitted(self, step: LiveStep, schedule: Schedule, repair: Callable[..., Any]) -> Program | None:
-        self._has_run, limit_bytes = True, self.limit_bytes(schedule)
+        self._has_run, limit_bytes = True, _usable(schedule.budget_bytes, self._planner.options)
         if step.forward_bytes > limit_bytes:
             return None
         for kept in (step.kept, ()) if repair is refit and step.kept else (step.kept,):

@@ -3,13 +3,15 @@
 import copy
 import gc
 import itertools
+import random
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from checks import Dispatched, memory_of
 from live_checks import assert_fits, live, step_peak
-from models import Lambda, Scored, convnet, images, loss_of, perceptron, table
+from models import Lambda, Scored, convnet, images, loss_of, perceptron, random_model, table
 from torch import nn
 
 import checkmate_py as cm
@@ -251,6 +253,28 @@ def test_the_short_way_through_the_recorder_notes_what_the_long_one_does(monkeyp
     ours(table()).backward()
     assert len(seen) == 2 and seen[0] == seen[1]
     assert len(ours.forward.engine._recording.costs.recipes) >= 8
+
+
+def test_modules_that_are_made_in_each_forward_do_not_pile_up():
+    net, made = perceptron(6), weakref.WeakSet()
+
+    def loss(x):
+        made.add(criterion := nn.CrossEntropyLoss(torch.ones(16)))
+        return criterion(net(x), torch.zeros(len(x), dtype=torch.long))
+
+    ours = cm.optimize(loss, "70%", capture="live", time_limit=0.1)
+    for _ in range(4):
+        ours(table()).backward()
+    assert not made and len(cm.schedules(ours)) == 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_models_stay_within_their_least_budget(seed):
+    model = Scored(random_model(random.Random(100 + seed), 10))
+    ours = live(model)
+    for batch in (64, 64, 90, 33):
+        peak = step_peak(ours, on(torch.randn(batch, 4, 8, 8)))
+        assert peak <= ours.forward.engine.schedule.budget_bytes
 
 
 def test_a_copy_plans_nothing_anew(monkeypatch):

@@ -68,6 +68,8 @@ def reuse_a_numpy_array(_, hidden):
     return hidden
 
 
+compiled = torch.compile(lambda x: x.cos().cos(), backend="aot_eager", fullgraph=True)
+
 MIDDLES = {
     "branch": lambda m, h: m.extra[0](h) if h.mean() > 0.28 else m.extra[1](h),
     "python's and numpy's generators": pick_layers,
@@ -83,6 +85,9 @@ MIDDLES = {
     "out=": lambda _, h: h * torch.cos(h.detach(), out=torch.empty(0)),
     "a sparse product": lambda _, h: torch.sparse.mm(torch.eye(len(h)).roll(1, 0).to_sparse(), h),
     "a nested tensor": lambda _, h: torch.nested.as_nested_tensor([h[:9], h[9:]], layout=torch.jagged).cos().values(),
+    "a list in place": lambda _, h: torch._foreach_mul_([h := h * 1], 2.0)[0],
+    "a module made on the spot": lambda _, h: nn.BatchNorm1d(16)(h),
+    "compiled": lambda _, h: compiled(h),
     "vmap": lambda m, h: torch.vmap(m.extra[0])(h),
     "checkpoint": lambda m, h: checkpoint(m.extra, h, use_reentrant=False),
     "reentrant checkpoint": lambda m, h: checkpoint(m.extra, h, use_reentrant=True),
