@@ -19,6 +19,12 @@ def test_the_readmes_example_runs(capsys):
     assert "Schedule for Sequential" in capsys.readouterr().out
 
 
+def test_the_example_of_live_capture_runs(capsys):
+    (example,) = blocks("docs/live.md", "python")
+    exec(example, {"__name__": "live"})
+    assert re.search(r"Schedule for compute_loss.*live", capsys.readouterr().out, re.DOTALL)
+
+
 def test_the_example_problem_is_solved_in_place(tmp_path):
     (tmp_path / "p.json").write_text(blocks("docs/formats.md", "json")[0])
     assert ("tanh", "in-place") in cm.solve(cm.load_problem(tmp_path / "p.json"), 5000).steps

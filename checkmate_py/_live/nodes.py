@@ -101,7 +101,7 @@ class NodeCosts:
         return Cost(workspace=workspace, outputs=outputs, doubt_bytes=self._costs.counted(workspace + 3 * largest))
 
     def _measured(self, node: Any, taken: list[Slot | None], given: list[Slot | None], saved: list[Saved]) -> Cost:
-        gradients = [slot and made_up(*slot.layout, slot.device) for slot in taken]
+        gradients = [made_up(*slot.layout, slot.device) if slot else None for slot in taken]
         stand_ins = _StandIns(self._forward, self._costs)
         for item in saved:
             stand_ins.unpack(item)
@@ -119,7 +119,7 @@ class NodeCosts:
         finally:
             self._forward.backward.interceptor = None
         taken_bytes = sum(self._costs.counted(g.untyped_storage().nbytes()) for g in gradients if g is not None)
-        self._forward.ledger.note_need(stand_ins.nbytes + taken_bytes + peak_bytes, f"{node.name()}, as it is measured")
+        self._forward.ledger.note_need(stand_ins.nbytes + taken_bytes + peak_bytes, node.name())
         outputs, new_bytes = found
         return Cost(time_s, peak_bytes, max(peak_bytes - new_bytes, 0), outputs)
 

@@ -103,6 +103,11 @@ class LiveStep:
     def has_guesses(self) -> bool:
         return any(stage.doubt_bytes for stage in self._stages)
 
+    @property
+    def is_bound_by_python(self) -> bool:
+        """Whether `forward_bytes` are needed by a call, and not by a node as it is measured."""
+        return not self._log.least_for[0]
+
     def describe_forward(self) -> str:
         log, at = self._log, min(self._log.least_at, len(self._log.entries) - 1)
         gone = {entry.overwrites for entry in log.entries[:at]}
@@ -110,7 +115,10 @@ class LiveStep:
         largest = sorted(held, key=lambda number: -log.sizes[number])[:3]
         names = ", ".join(f"{self._names[number]} ({format_bytes(log.sizes[number])})" for number in largest)
         what, need_bytes = log.least_for
-        need = f"{what or log.entries[at].name}, which needs {format_bytes(need_bytes)} of workspace,"
+        if what:
+            beside = f"beside {format_bytes(log.least_bytes - need_bytes)} that forward has left and cannot drop"
+            return f"in backward at {what}, which needs {format_bytes(need_bytes)} for its own tensors, {beside}"
+        need = f"in forward at {log.entries[at].name}, which needs {format_bytes(need_bytes)} of workspace,"
         return f"{need} while the model's own code holds {len(held)} tensors" + (f", such as {names}" if names else "")
 
     def describe_pinned(self) -> str:

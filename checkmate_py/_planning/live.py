@@ -30,7 +30,7 @@ log = logging.getLogger("checkmate_py")
 
 _MOST_SCHEDULES = 16
 _REFIT_MARGIN = 0.01  # sizes that have changed once will change again
-_NEARLY = 0.9  # replaying a forward takes about what it took itself
+_NEARLY = 0.9  # where forward and backward need about the same, the refusal names the plainer cause
 _LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
 
 
@@ -166,8 +166,8 @@ class _Floor:
         smallest, step = self.budget_bytes, self._call.step
         problem, steps = self.rest
         replay = simulate(problem, steps)
-        if step.forward_bytes >= _NEARLY * replay.peak_bytes:
-            cause = f"in forward at {step.describe_forward()}"
+        if step.forward_bytes >= replay.peak_bytes * (_NEARLY if step.is_bound_by_python else 1 / _NEARLY):
+            cause = step.describe_forward()
         else:
             largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
             held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
