@@ -98,18 +98,6 @@ def record(
     kept: Mapping[str, tuple[int, ...]] | None,
 ) -> tuple[Any, Forward]:
     """What the function returns for these args and kwargs, and its record. `kept` is as for the `Recorder`."""
-    with contextlib.nullcontext() if kept is None else _collector_paused():
-        return _record(function, call, directory, costs, limit_bytes, kept)
-
-
-def _record(
-    function: Callable[..., Any],
-    call: tuple[tuple[Any, ...], dict[str, Any]],
-    directory: Directory,
-    costs: Costs,
-    limit_bytes: int,
-    kept: Mapping[str, tuple[int, ...]] | None,
-) -> tuple[Any, Forward]:
     if private_autograd.saving_hooks_are_barred():
         raise CheckmateError(_UNDER_FUNC)
     directory.refresh()
@@ -119,6 +107,7 @@ def _record(
     packer, heard, first = Packer(recorder), Listener(recorder.expose), next_node_number()
     try:
         with (
+            contextlib.nullcontext() if kept is None else _collector_paused(),
             private_autograd.around_every_module(scope.enter, scope.leave),
             standing_in(heard),
             torch.autograd.set_multithreading_enabled(False),  # a backward inside forward numbers its nodes here too
