@@ -16,7 +16,7 @@ from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
-from .rerun import TWICE, Rerun
+from .rerun import Rerun, refusal, unusual_need
 
 
 class _Pending:
@@ -34,10 +34,10 @@ class _Pending:
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
         program = self.program
-        if torch.is_grad_enabled():
+        if need := unusual_need(gradients):
             if self.rerun is None:
-                raise AutogradError(TWICE.format(why=""))
-            found = self.rerun.gradients(gradients)
+                raise refusal(need)
+            found = self.rerun.gradients(gradients, need)
             self.running = ([found[gradient.source] for gradient in bucket.gradients] for bucket in program.buckets)
             private.after_backward(self.stop)
             return

@@ -1,4 +1,4 @@
-"""Gradients that can be differentiated again. Generated code has none, so the traced ops run once more, in eager."""
+"""Gradients that generated code cannot give, for which the traced ops run once more, in eager."""
 
 import contextlib
 import weakref
@@ -11,22 +11,31 @@ from torch import Tensor
 from .._core.errors import AutogradError
 from .._torch import private
 from .._torch.device import hardware
+from .._torch.private_autograd import is_batched, without_batching
 
-TWICE = (
-    "A traced model cannot be differentiated twice (create_graph=True){why}. "
-    'Pass capture="live" to optimize for steps that need it, such as a gradient penalty.'
-)
+
+def unusual_need(incoming: Sequence[Tensor | None]) -> str | None:
+    """What this backward asks of the model that generated code cannot do."""
+    if torch.is_grad_enabled():
+        return "be differentiated twice (create_graph=True)"
+    if any(gradient is not None and is_batched(gradient) for gradient in incoming):
+        return "take a batch of gradients (is_grads_batched=True, or vmap)"
+    return None
+
+
+def refusal(need: str, when: str = "") -> AutogradError:
+    return AutogradError(f'A traced model cannot {need}{when}. Pass capture="live" to optimize for steps that need it.')
 
 
 class Rerun:
     """Make it just before forward. `function` is None if forward reads state that it also changes.
 
-    It keeps no argument alive. `written` are those that forward changes, and `on_use` hears that it was needed.
+    It keeps no argument alive. `written` are those that forward changes, and `on_use` hears why it was needed.
     """
 
     def __init__(
         self, function: Callable[..., Any] | None, arguments: Sequence[Any], written: Collection[int],
-        device: torch.device, draws: bool, on_use: Callable[[], None],
+        device: torch.device, draws: bool, on_use: Callable[[str], None],
     ) -> None:  # fmt: skip
         self._function, self._written, self._on_use, self._kind = function, written, on_use, device.type
         self._arguments = [
@@ -36,13 +45,13 @@ class Rerun:
         generators = {torch.default_generator, hardware(device).generator()} if draws else ()
         self._generators = [(generator, generator.clone_state()) for generator in generators]
 
-    def gradients(self, incoming: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
+    def gradients(self, incoming: Sequence[Tensor | None], need: str) -> dict[int, Tensor | None]:
         """By the argument's number."""
-        self._on_use()
+        self._on_use(need)
         if self._function is None:
-            raise AutogradError(TWICE.format(why=" if its forward changes state that it reads, as spectral norm does"))
-        arguments = [self._argument(at) for at in range(len(self._arguments))]
-        with contextlib.ExitStack() as stack:
+            raise refusal(need, " if its forward changes state that it reads, as spectral norm does")
+        with torch.enable_grad(), without_batching(), contextlib.ExitStack() as stack:
+            arguments = [self._argument(at, need) for at in range(len(self._arguments))]
             stack.enter_context(torch.autocast(self._kind, *self._autocast, cache_enabled=False))
             for generator, then in self._generators:
                 stack.callback(generator.set_state, generator.get_state())
@@ -51,16 +60,17 @@ class Rerun:
         pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=True) if dy is not None and y.requires_grad]
         leaves = {at: item for at, item in enumerate(arguments) if isinstance(item, Tensor) and item.requires_grad}
         found = torch.autograd.grad(
-            [y for y, _ in pairs], list(leaves.values()), [dy for _, dy in pairs], create_graph=True, allow_unused=True
-        )
+            [y for y, _ in pairs], list(leaves.values()), [dy for _, dy in pairs],
+            create_graph=torch.is_grad_enabled(), allow_unused=True,
+        )  # fmt: skip
         return dict(zip(leaves, found, strict=True))
 
-    def _argument(self, at: int) -> Any:
+    def _argument(self, at: int, need: str) -> Any:
         """A view stands between the rerun and the real tensor, whose hooks must run only once."""
         argument, version = self._arguments[at]
         if version is None:
             return argument
         tensor = argument()
         if tensor is None or (at not in self._written and private.version(tensor) != version):
-            raise AutogradError(TWICE.format(why=" once one of its inputs has been freed or changed"))
+            raise refusal(need, " once one of its inputs has been freed or changed")
         return tensor.clone() if at in self._written else tensor.view_as(tensor)

@@ -47,8 +47,8 @@ class AutomaticEngine:
         try:
             check_faithful(self._modules)
             self._engine = self._engine or TracedEngine(self._module, self._forward, self._planner, is_frozen=False)
-            if self._engine.differentiated_twice.is_set():
-                raise CannotTrace("", "its gradients are differentiated again (create_graph=True)")
+            if self._engine.unmet_needs:
+                raise CannotTrace("", f"it must {min(self._engine.unmet_needs)}")
             return work(self._engine)
         except CannotTrace as refusal:
             reason = refusal.reason

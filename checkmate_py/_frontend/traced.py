@@ -1,6 +1,5 @@
 """The engine that traces `forward` whole with Dynamo, and runs its schedule as generated code."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,10 +48,8 @@ class TracedEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
         check_traceable(module)
         self.schedule: Schedule | None = None
-        self.differentiated_twice, self._may_rerun = (
-            threading.Event(),
-            planner.options.capture != TRACE and not is_frozen,
-        )
+        self.unmet_needs: set[str] = set()  # of backward passes that had to rerun forward
+        self._may_rerun = planner.options.capture != TRACE and not is_frozen
         self._module, self._planner, self._arena = module, planner, Arena()
         self._capture = Capture(traced_forward(forward, planner.options.drop_logits), name_of(module), is_frozen)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
@@ -89,7 +86,7 @@ class TracedEngine:
         rerun = None
         if self._may_rerun:
             function, device = None if ready.reads_own_writes else trace.function, program.graph.device
-            rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.differentiated_twice.set)
+            rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.unmet_needs.add)
         with private.modes_put_back(modes):
             outputs = iter(run_step(program, inputs, self._arena, rerun))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._core.errors import AutogradError
 from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
-from .._torch.private_autograd import sparse_parts, version
+from .._torch.private_autograd import sparse_parts, version, without_batching
 from .facts import Place
 
 Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]
@@ -153,6 +153,7 @@ class Call:
                 stack.enter_context(with_library_flags(self.flags))
             if self.draw is not None:
                 generator, then = self.draw
+                stack.enter_context(without_batching())
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(then.get_state())
             yield

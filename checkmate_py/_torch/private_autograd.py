@@ -37,6 +37,7 @@ CHECKPOINT_GENERATOR = next(
 """What `torch.utils.checkpoint` runs around a function, unless it is reentrant."""
 
 _VERSIONS = _C.DispatchKey.ADInplaceOrView
+_BATCHING = _C.DispatchKeySet(_C._parse_dispatch_key("VmapMode")) | _C.DispatchKeySet(_C.DispatchKey.FuncTorchVmapMode)
 
 
 class Mode(private.TorchDispatchMode):
@@ -93,6 +94,16 @@ def sparse_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """By `vmap`, or by the older one that `is_grads_batched=True` uses."""
+    return bool(_C._functorch.is_batchedtensor(tensor) or _C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def without_batching() -> Any:
+    """Lets forward's ops draw again inside a backward that runs under `vmap`."""
+    return _C._ExcludeDispatchKeyGuard(_BATCHING)
 
 
 # Hooks

@@ -95,6 +95,28 @@ def test_a_gradient_penalty_on_a_model_that_was_traced():
     assert captures(ours) == ["trace", "live"] and len(calls) == 2
 
 
+def rows_of_a_jacobian(model):
+    x = images(4).requires_grad_()
+    return torch.autograd.grad(model(x).flatten()[:3], x, torch.eye(3), is_grads_batched=True)
+
+
+def rows_by_vmap(model):
+    x = images(4).requires_grad_()
+    y = model(x).flatten()[:3]
+    return torch.vmap(lambda row: torch.autograd.grad(y, x, row))(torch.eye(3))
+
+
+@pytest.mark.parametrize("script", [rows_of_a_jacobian, rows_by_vmap])
+def test_a_batch_of_gradients_through_dropout(script):
+    model = convnet(4, dropout=0.2)
+    ours = optimized(model, "min", exact=True)
+    for _ in range(3):
+        assert_same(outcome(ours, script), outcome(model, script), 0)
+    assert captures(ours) == ["trace", "live"] and cm.schedules(ours)[-1].recomputed
+    with pytest.raises(cm.CheckmateError, match=r'batch of gradients.*capture="live"'):
+        script(optimized(model, "200%", capture="trace"))
+
+
 def test_a_penalty_that_a_trace_cannot_give_is_refused_once():
     ours = optimized(nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Conv2d(3, 4, 3)), nn.Tanh()), "200%")
     with pytest.raises(cm.CheckmateError, match=r'spectral norm.*capture="live"'):
