@@ -123,7 +123,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         if contender == "planned":
             contender = f"planned:{min(usual_share, 100 * min(peaks.values()) // peaks['eager'] / 100)}"
         if contender == "live":
-            contender = f"live:{1000 * list(peaks.values())[-1] // peaks['eager'] / 1000}"
+            contender = f"live:{10**6 * list(peaks.values())[-1] // peaks['eager'] / 10**6}"
         torch.cuda.empty_cache()  # or the copy's weights would pin large blocks, which would count as reserved
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)

@@ -38,9 +38,8 @@ class Rerun:
         device: torch.device, draws: bool, on_use: Callable[[str], None],
     ) -> None:  # fmt: skip
         self._function, self._written, self._on_use, self._kind = function, written, on_use, device.type
-        self._arguments = [
-            (weakref.ref(a), private.version(a)) if isinstance(a, Tensor) else (a, None) for a in arguments
-        ]
+        self._versions = [private.version(a) if isinstance(a, Tensor) else None for a in arguments]
+        self._arguments = [a if v is None else weakref.ref(a) for a, v in zip(arguments, self._versions, strict=True)]
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         generators = {torch.default_generator, hardware(device).generator()} if draws else ()
         self._generators = [(generator, generator.clone_state()) for generator in generators]
@@ -67,7 +66,7 @@ class Rerun:
 
     def _argument(self, at: int, need: str) -> Any:
         """A view stands between the rerun and the real tensor, whose hooks must run only once."""
-        argument, version = self._arguments[at]
+        argument, version = self._arguments[at], self._versions[at]
         if version is None:
             return argument
         tensor = argument()

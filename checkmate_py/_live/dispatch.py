@@ -7,6 +7,7 @@ tensors that a gradient passes, is noted right here in one pass. It leaves just 
 from typing import Any
 from weakref import ref
 
+import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
@@ -18,6 +19,8 @@ from .ledger import NOTHING, Entry
 from .operands import SETTING_TYPES, Arguments, is_unseen, recipe_of
 from .recorder import ALONE, Recorder
 from .values import OUTSIDE, Call, Recipe, Value
+
+aten = torch.ops.aten
 
 _NO_KWARGS: dict[str, Any] = {}
 _UNUSUAL = object()
@@ -44,7 +47,22 @@ class Dispatch(private_autograd.Mode):
             if results is not _UNUSUAL:
                 return results
         with private_autograd.without_subclass_methods():
+            if op is aten.bernoulli_.float and _is_wide_mask(self._recorder, args[0]):
+                return _record_as_bytes(self._recorder, facts, args, kwargs or _NO_KWARGS)
             return self._recorder.record(facts, args, kwargs or _NO_KWARGS)
+
+
+def _is_wide_mask(recorder: Recorder, tensor: Tensor) -> bool:
+    cell = recorder.cell_of(tensor)
+    return cell is not None and cell.is_blank and tensor.is_cpu and tensor.is_floating_point() and not is_unseen()
+
+
+def _record_as_bytes(recorder: Recorder, draw: Facts, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Dropout on the CPU draws floats, slowly. The same draws fit in a byte each, and a schedule can keep those."""
+    blank, copy = (FACTS.get(id(op)) or learn(op) for op in (aten.empty_like.default, aten.copy_.default))
+    mask = recorder.record(blank, args[:1], {"dtype": torch.uint8})
+    recorder.record(draw, (mask, *args[1:]), kwargs)
+    return recorder.record(copy, (args[0], mask), _NO_KWARGS)
 
 
 def _record_usual(recorder: Recorder, facts: Facts, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -36,6 +36,14 @@ def test_a_share_is_one_of_eagers_peak_and_grows_with_the_input():
         assert measured <= cm.schedules(ours)[-1].budget_bytes == pytest.approx(eager / 2, rel=0.05)
 
 
+def test_dropout_masks_are_kept_as_bytes_and_not_drawn_again():
+    model, x = Scored(nn.Sequential(nn.Linear(16, 64), *(nn.Dropout(0.1) for _ in range(24)))), table(4096)
+    ours = assert_fits(model, on(x), 0.55, time_limit=60, work=2000)
+    with Dispatched() as dispatched:
+        ours(x).backward()
+    assert len(dispatched.batches("bernoulli_")) == 24
+
+
 def test_with_room_for_everything_nothing_is_replayed_after_the_first_step():
     ours = live(Scored(perceptron(6)), "150%")
     ours(table()).backward()

@@ -122,6 +122,21 @@ def test_a_models_own_generator():
     assert_same_bits(around(noisy), script)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_masks_are_drawn_as_in_eager(dtype):
+    def masked(m, hidden):
+        wide = hidden.to(dtype)
+        own, part = torch.empty_like(wide).bernoulli_(0.3, generator=m.generator), wide.new_empty(len(wide), 32)
+        part[:, 1::2].bernoulli_(0.6)
+        return (F.dropout(wide.t(), 0.2).t() * F.dropout1d(wide) * own * part[:, 1::2]).float()
+
+    def script(m):
+        m.generator = torch.Generator().manual_seed(1)
+        return one_step(m), m.generator.get_state()
+
+    assert_same_bits(around(masked), script)
+
+
 def test_autocast_with_weights_that_are_used_twice():
     def script(m):
         with torch.autocast("cpu", torch.bfloat16):
