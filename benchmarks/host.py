@@ -25,7 +25,7 @@ def compare(name: str, dtype: torch.dtype, waits: ctypes.c_long) -> None:
     models = {"eager": model}
     models |= {
         each: prepare(copy.deepcopy(model), each, peak_bytes, 5)
-        for each in ("planned:0.9", "planned:0.4", "live:0.5", "blocks")
+        for each in ("planned:0.9", "planned:0.4", "live:0.9", "blocks")
     }
     counts = {}
 
