@@ -34,7 +34,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Op:
-    """`kind` and `module` describe the op to people; they never decide what is valid."""
+    """`kind`, `module` and `line` ("model.py:184") describe the op to people; they never decide what is valid."""
 
     name: str
     variants: tuple[Variant, ...]
@@ -42,6 +42,7 @@ class Op:
     optional: bool = False
     kind: str = ""
     module: str = ""
+    line: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,7 +82,7 @@ def problem_to_data(problem: Problem) -> dict[str, Any]:
 
     ops = [
         {"name": op.name, "variants": [variant(v) for v in op.variants]}
-        | given(once=op.once, optional=op.optional, kind=op.kind, module=op.module)
+        | given(once=op.once, optional=op.optional, kind=op.kind, module=op.module, line=op.line)
         for op in problem.ops
     ]
     head = {"format": FORMAT, "version": VERSION, "name": problem.name}
@@ -115,9 +116,9 @@ def _op_from_data(data: Any, at: int, values: Mapping[str, int]) -> Op:
     if not variants:
         raise CheckmateError(f"{fields.where} has no variants. Give it at least one.")
     _check_unique([v.name for v in variants], f"{fields.where} has two variants")
-    return Op(
-        name, variants, fields.flag("once"), fields.flag("optional"), fields.text("kind", ""), fields.text("module", "")
-    )
+    line = fields.get("line", "")  # earlier releases ignored this key, whatever it held
+    described = fields.text("kind", ""), fields.text("module", ""), line if isinstance(line, str) else ""
+    return Op(name, variants, fields.flag("once"), fields.flag("optional"), *described)
 
 
 def _variant_from_data(data: Any, op: str, values: Mapping[str, int]) -> Variant:

@@ -73,7 +73,8 @@ _Key = tuple[Settings, int]
 
 def _solve_all(problem: Problem, wanted: list[_Key], cores: int) -> Iterator[tuple[_Key, dict[str, Any]]]:
     """`auto` uses two cores for each cell, and the others one."""
-    digest = disk_cache.digest(problem_to_data(problem), __version__)
+    without_lines = replace(problem, ops=tuple(replace(op, line="") for op in problem.ops))
+    digest = disk_cache.digest(problem_to_data(without_lines), __version__)
     names = {key: disk_cache.digest(digest, repr(key)) for key in wanted}
     stored = {key: disk_cache.read("comparisons", name) for key, name in names.items()}
     yield from ((key, data) for key, data in stored.items() if data)

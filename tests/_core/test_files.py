@@ -47,6 +47,17 @@ def test_problems_come_back_whole(seed, tmp_path):
     assert cm.load_problem(tmp_path / "p.json") == random_problem(seed, 20)
 
 
+def test_an_op_keeps_its_source_line(tmp_path):
+    data = chain_data(2)
+    data["ops"][0]["line"], data["ops"][1]["line"] = "model.py:184", 7
+    (tmp_path / "p.json").write_text(json.dumps(data))
+    cm.load_problem(tmp_path / "p.json").save(tmp_path / "q.json")
+    first, *others = cm.load_problem(tmp_path / "q.json").ops
+    assert first.line == "model.py:184" and {op.line for op in others} == {""}
+    del vars(first)["line"]  # as earlier releases pickled it
+    assert pickle.loads(pickle.dumps(first)).line == ""
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_json_as_windows_saves_it(encoding, tmp_path):
     name = 'größe "[[' + "[" * 40 + "\\"
