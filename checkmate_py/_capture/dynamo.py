@@ -3,11 +3,8 @@
 import contextlib
 import random
 import re
-import sysconfig
 import threading
 from collections.abc import Callable, Sequence
-from importlib import resources
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +14,7 @@ from .._core.errors import CannotTrace, CheckmateError
 from .._torch import private
 from .._torch.flags import kernel_flags
 from .layer_drop import NeverBelowZero
+from .places import frames_in, place
 from .shortcuts import Checker, WrongGuess, start_guessing, watch_library
 from .trace import Trace
 from .tracer import TraceFailure, trace_step
@@ -152,12 +150,12 @@ class Capture:
             return CannotTrace(f"{self._model_name} {why}. {advice}", f"it {why}")
         cause = private.compiler_error(error)
         if isinstance(cause, TraceFailure):
-            frames = re.findall(r'File "(.+)", line (\d+)', cause.stack)
+            frames = frames_in(cause.stack)
             reason = str(cause)
         else:
             frames = [(frame.filename, str(frame.lineno)) for frame in private.user_stack(error)]
             reason = _reason(str(cause or error))
-        why = f"whole{_place(frames)}: {reason.rstrip('.')}"
+        why = f"whole{place(frames)}: {reason.rstrip('.')}"
         return CannotTrace(f"Cannot trace {self._model_name} {why}. {_ADVICE}", f"it cannot be traced {why}")
 
 
@@ -197,15 +195,3 @@ def _reason(message: str) -> str:
     headline = message.strip().partition("\n")[0]
     explanation = re.search(r"Explanation: (.+)", message)
     return f"{headline.rstrip('.')}. {explanation[1]}" if explanation else headline
-
-
-def _place(frames: list[tuple[str, str]]) -> str:
-    """The innermost line outside PyTorch and, if that is in a library, the user's own line that leads there."""
-    ours = [str(resources.files(package)) for package in ("torch", "checkmate_py")]
-    outside = [frame for frame in frames if not any(Path(frame[0]).is_relative_to(root) for root in ours)]
-    libraries = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-    own = [frame for frame in outside if not frame[0].startswith(libraries)]
-    shown = dict.fromkeys((outside or frames)[-1:] + own[-1:])
-    return "".join(
-        f", {'called from' if at else 'at'} {file}:{line}" for at, (file, line) in enumerate(shown) if file != __file__
-    )

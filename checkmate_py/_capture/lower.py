@@ -22,9 +22,9 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
     def nodes_for(records: list[Record], kind: Kind) -> list[Node]:
         nodes = []
         for record in records:
-            node = Node(
-                private.op_name(record.op).strip("_"), kind, eager_variants(record, set(tangents)), record.module
-            )
+            name, origin = private.op_name(record.op).strip("_"), record.origin
+            variants = eager_variants(record, set(tangents))
+            node = Node(name, kind, variants, origin.module, line=origin.line, has_gradient=origin.has_gradient)
             nodes += effects.order(node, record)
         return nodes
 

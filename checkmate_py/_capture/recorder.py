@@ -13,7 +13,7 @@ from .._core.errors import CheckmateError
 from .._graph import Layout, Ref, Value, map_leaves
 from .._torch import private
 from .._torch.ops import BATCH_NORMS
-from .trace import Question, Record, Trace
+from .trace import Origin, Question, Record, Trace
 
 aten = torch.ops.aten
 
@@ -48,8 +48,8 @@ class Recorder(private.TorchDispatchMode):
         super().__init__()
         self.trace, self.argument_count = trace, argument_count
         self.records = trace.forward
-        self.module = ""
-        self.module_of_autograd_node: dict[int | None, str] = {}
+        self.origin = Origin()
+        self.origin_of_autograd_node: dict[int | None, Origin] = {}
         self.last_autograd_node: int | None = None
         self._values: dict[int, Value] = {}
         self._storages: list[torch.UntypedStorage] = []  # a freed storage's key could come up again
@@ -102,8 +102,8 @@ class Recorder(private.TorchDispatchMode):
                 successor = ref.value if ref.value.source is not None else replace(ref.value)
                 self._values[private.storage_key(tensor)] = successors[ref.value] = successor
         writes = tuple((ref, successors[ref.value]) for _, ref in changed)
-        module = self.module_of_autograd_node.get(self.last_autograd_node, self.module)
-        self.records.append(Record(op, _without_unread(op, arg_refs), kwarg_refs, returns, writes, module))
+        origin = self.origin_of_autograd_node.get(self.last_autograd_node, self.origin)
+        self.records.append(Record(op, _without_unread(op, arg_refs), kwarg_refs, returns, writes, origin))
         return result
 
     def _leaf(self, leaf: Any) -> Any:

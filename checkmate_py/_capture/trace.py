@@ -12,6 +12,15 @@ from .._graph import Gradient, Layout, Ref, Value, map_leaves
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where in the model an op comes from, and whether autograd follows it there."""
+
+    module: str = ""
+    line: str = ""
+    has_gradient: bool = True
+
+
+@dataclass(frozen=True)
 class Record:
     """One op. `writes` pairs each tensor that it changes with the value that results.
 
@@ -23,7 +32,7 @@ class Record:
     kwargs: dict[str, Any]
     returns: tuple[Value | None, ...]
     writes: tuple[tuple[Ref, Value], ...]
-    module: str
+    origin: Origin
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,8 @@ class Trace:
     questions: list[Question] = field(default_factory=list)
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
     function: Callable[..., Any] | None = None  # Dynamo's graph, which runs the same forward in eager
+    feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
+    functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded
 
     @cached_property
     def written(self) -> set[int]:
@@ -101,7 +112,7 @@ class Trace:
                 return value(item)
             if isinstance(item, Record):
                 args, kwargs, returns, writes = bound((item.args, item.kwargs, item.returns, item.writes))
-                return Record(item.op, args, kwargs, returns, writes, item.module)
+                return Record(item.op, args, kwargs, returns, writes, item.origin)
             if isinstance(item, Gradient):
                 return replace(item, ref=leaf(item.ref))
             return number(item) if isinstance(item, sympy.Basic) else item

@@ -11,10 +11,11 @@ import torch
 from torch import fx
 
 from .._graph import Gradient, map_leaves
-from .._torch import private
+from .._torch import private, private_autograd
 from .folding import fold
+from .places import frames_in, source_line
 from .recorder import Recorder, Untraceable, plain
-from .trace import Symbol, Trace
+from .trace import Origin, Symbol, Trace
 
 
 class TraceFailure(Exception):
@@ -125,8 +126,8 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
     leaves = {at: a for at, a in enumerate(arguments) if isinstance(a, torch.Tensor) and a.requires_grad}
     if not roots:
         return
-    reached_from = _reached_from(roots, leaves)
-    recorder.records, recorder.module = trace.backward, ""
+    reached_from = _follow_autograd(trace, roots, leaves)
+    recorder.records, recorder.origin = trace.backward, Origin()
     incoming = [tangent for tangent in tangents if tangent is not None]
     with recorder, private.without_autocast(), torch.autograd.set_multithreading_enabled(False):
         gradients = torch.autograd.grad(list(roots.values()), list(leaves.values()), incoming, allow_unused=True)
@@ -137,19 +138,24 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
     ]
 
 
-def _reached_from(roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]) -> dict[int, frozenset[int]]:
-    """For each leaf, the outputs that autograd can reach it from."""
+def _follow_autograd(
+    trace: Trace, roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]
+) -> dict[int, frozenset[int]]:
+    """For each leaf, the outputs that autograd can reach it from. The trace gets its `feeds` and `functions`."""
     starts, ends = (
-        {at: torch.autograd.graph.get_gradient_edge(t).node for at, t in d.items()} for d in (roots, leaves)
+        {at: tuple(torch.autograd.graph.get_gradient_edge(t)[:2]) for at, t in d.items()} for d in (roots, leaves)
     )
-    graph, pending = nx.DiGraph(), list(starts.values())
+    graph, pending = nx.DiGraph(), list(starts.values())  # of autograd's edges: a node, and one of its outputs
     graph.add_nodes_from(pending)
     while pending:
-        node = pending.pop()
-        following = [other for other, _ in node.next_functions if other is not None]
+        edge = pending.pop()
+        following = [other for other in edge[0].next_functions if other[0] is not None]
         pending += [other for other in following if other not in graph]
-        graph.add_edges_from((node, other) for other in following)
+        graph.add_edges_from((edge, other) for other in following)
     reach = {at: nx.descendants(graph, start) | {start} for at, start in starts.items()}
+    feeds = {at: frozenset(other for other in reach if start in reach[other]) - {at} for at, start in starts.items()}
+    trace.feeds = {at: others for at, others in feeds.items() if others}
+    trace.functions = {private_autograd.function_of(node) for node, _ in graph if private_autograd.is_custom(node)}
     return {source: frozenset(at for at in reach if end in reach[at]) for source, end in ends.items()}
 
 
@@ -168,11 +174,14 @@ class _Interpreter(fx.Interpreter):
         if private.uses_streams(node):
             raise Untraceable("it chooses or waits for a CUDA stream, and a schedule runs on the caller's stream alone")
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        self.recorder.module = _module_name(paths[-1]) if paths else ""
+        given = private.tree_leaves([self.env[other] for other in node.all_input_nodes])
+        has_gradient = torch.is_grad_enabled() and any(torch.is_tensor(item) and item.requires_grad for item in given)
+        origin = Origin(_module_name(paths[-1]) if paths else "", source_line(frames_in(self.stack)), has_gradient)
+        self.recorder.origin = origin
         first = private.next_sequence_number()
         result = super().run_node(node)
         for number in range(first, private.next_sequence_number()):
-            self.recorder.module_of_autograd_node.setdefault(number, self.recorder.module)
+            self.recorder.origin_of_autograd_node.setdefault(number, origin)
             self.stack_of_autograd_node[number] = self.stack
         return result
 

@@ -177,7 +177,10 @@ Kind = Literal["forward", "backward", "intermediate", "boundary"]
 
 @dataclass(eq=False)
 class Node:
-    """An op. Its first variant is the one that eager runs."""
+    """An op. Its first variant is the one that eager runs.
+
+    A new plan runs a `kept` op once. A stored schedule that runs it again is still valid.
+    """
 
     name: str
     kind: Kind
@@ -185,6 +188,9 @@ class Node:
     module: str = ""
     once: bool = False
     optional: bool = False
+    line: str = ""
+    kept: bool = False
+    has_gradient: bool = True  # it is False in a forward op that autograd does not follow
 
 
 @dataclass(frozen=True)
@@ -200,7 +206,8 @@ class Gradient:
 class Graph:
     """`tangents` has the incoming gradient of each output, or None. The `boundary` node makes them.
 
-    `written` has the numbers of the graph inputs that the step changes.
+    `written` has the numbers of the graph inputs that the step changes, and `copied` those of the buffers that a
+    recomputation reads from a copy.
     """
 
     device: torch.device
@@ -211,6 +218,7 @@ class Graph:
     gradients: list[Gradient]
     written: frozenset[int] = frozenset()
     fingerprint: str = ""
+    copied: frozenset[int] = frozenset()
 
     @property
     def results(self) -> list[Value]:

@@ -40,7 +40,8 @@ def build_problem(
                     "even on its own. Use a smaller batch, or free some memory."
                 )
             if costed or not node.optional:
-                ops.append(Op(node.name, costed, node.once, node.optional, node.kind, node.module))
+                once = node.once or (node.kept and only is None)
+                ops.append(Op(node.name, costed, once, node.optional, node.kind, node.module, node.line))
             bar.update()
     values = {value.name: builder.size(value) for node in graph.nodes for value in node.variants[0].outputs}
     results = tuple(value.name for value in graph.results)
