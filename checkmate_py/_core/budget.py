@@ -16,6 +16,8 @@ _SIZE = re.compile(r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[+-]?\d{1,2})?)\s*(?
 # A bare float above this is more likely a mistyped percentage or a count of gigabytes than a share.
 _LARGEST_BARE_SHARE = 4
 _SMALLEST_BARE_BYTES = 1024
+_PERCENTAGES = range(2, 101)  # a budget of 1 is how people ask for the smallest
+_MISSING_UNIT = 1000  # a number below this, and this many times too small, has lost its unit
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ def parse_budget(budget: object) -> Budget:
     parsed = _amount(budget)
     if parsed is None or parsed.amount <= 0:
         raise CheckmateError(
-            f"Cannot read the budget {brief(budget)}. Give a positive number of bytes (600000000), a size "
-            "('8GiB', '500M'), a share of eager's peak ('40%', 0.4), 'min' or 'auto'."
+            f"Cannot read the budget {brief(budget)}. {_why_unread(budget, '%', 'GiB')}Give a positive number of bytes "
+            "(600000000), a size ('8GiB', '500M'), a share of eager's peak ('40%', 0.4), 'min' or 'auto'."
         )
     return parsed
 
@@ -54,8 +56,33 @@ def parse_size(size: object, what: str) -> int:
     """Read bytes or a size. Zero is allowed."""
     parsed = _amount(size)
     if parsed is None or parsed.amount < 0 or (parsed.kind == "share" and parsed.amount):
-        raise CheckmateError(f"Cannot read {what} {brief(size)}. Give bytes (1000000) or a size ('64MiB').")
+        raise CheckmateError(
+            f"Cannot read {what} {brief(size)}. {_why_unread(size, 'GiB')}Give bytes (1000000) or a size ('64MiB')."
+        )
     return int(parsed.amount)
+
+
+def _why_unread(value: object, *units: str) -> str:
+    text = str(value).strip() if isinstance(value, str | float) else ""
+    if re.search(r"\d,\d", text):
+        return "Write decimals with a point (1.5GB), and thousands without a comma. "
+    if re.fullmatch(r"\d{1,4}\.\d{0,6}", text) and (number := float(text)):
+        return f"It needs a unit, as in {' or '.join(repr(f'{number:g}{unit}') for unit in units)}. "
+    return ""
+
+
+def is_like_a_percentage(nbytes: int) -> bool:
+    return nbytes in _PERCENTAGES
+
+
+def unit_hint(nbytes: int, needed_bytes: int, takes_shares: bool = True) -> str:
+    """A sentence for an amount that is too small, if it may have been typed without its unit."""
+    size = f"'{nbytes}{'GiB' if nbytes <= _PERCENTAGES[-1] else 'MiB'}'"
+    if takes_shares and is_like_a_percentage(nbytes):
+        return f"A plain number is bytes: write '{nbytes}%' for a share of eager's peak, or {size} for a size."
+    if is_like_a_percentage(nbytes) or 1 < nbytes < min(_MISSING_UNIT, needed_bytes / _MISSING_UNIT):
+        return f"A plain number is bytes: write {size} for a size."
+    return ""
 
 
 def _amount(value: object) -> Budget | None:

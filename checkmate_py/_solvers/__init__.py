@@ -4,6 +4,7 @@ from . import auto, baselines  # noqa: F401
 from .families import keep_variants
 from .local_search import compile_search as warm_up
 from .refit import refit
+from .refusal import Unsolved, unrestricted
 from .settings import Settings
 from .solve import check_settings, could_fit, eager_cost, eager_peak_bytes, leanest_steps, solve, solve_with
 from .task import SOLVERS
@@ -11,6 +12,7 @@ from .task import SOLVERS
 __all__ = [
     "SOLVERS",
     "Settings",
+    "Unsolved",
     "check_settings",
     "could_fit",
     "eager_cost",
@@ -20,5 +22,6 @@ __all__ = [
     "refit",
     "solve",
     "solve_with",
+    "unrestricted",
     "warm_up",
 ]

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
-from .._core.budget import Budget, format_bytes, parse_budget
-from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.budget import Budget, parse_budget
+from .._core.errors import CheckmateError, brief
 from .._core.problem import Problem, Step
 from .._core.progress import progress_bar
+from .._core.shortfall import Shortfall, describe_peak, result_bytes
 from .._core.simulator import Replay, simulate
 from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
 from .auto import CLOSED_GAP
@@ -21,6 +22,7 @@ from .families import switch_off
 from .ilp.backends import check_backend
 from .numbered import NumberedProblem, Plan
 from .plans import keep_all
+from .refusal import Unsolved, unrestricted
 from .settings import Settings, read_settings
 from .task import SOLVERS, Clock, Outcome, OutOfTime, Task, in_background
 
@@ -29,7 +31,7 @@ T = TypeVar("T")
 _POLL_S = 0.1
 _UNWIND_S = 0.5
 _BOUND_S = 2.0
-_WRITERS = ("checkmate", "checkmate-lp", "gist+checkmate", "monet")
+_INTEGER_PROGRAMS = ("checkmate", "checkmate-lp", "gist+checkmate", "monet")
 
 
 def solve(problem: Problem, budget: int | float | str, **options: Any) -> Solution:
@@ -40,16 +42,25 @@ def solve(problem: Problem, budget: int | float | str, **options: Any) -> Soluti
     """
     if not isinstance(problem, Problem):
         raise CheckmateError(f"Expected a Problem, found {brief(problem)}. Read a file with checkmate_py.load_problem.")
-    return solve_with(problem, parse_budget(budget), check_settings(options))
+    asked, settings = parse_budget(budget), check_settings(options)
+    try:
+        return solve_with(problem, asked, settings)
+    except Unsolved as error:
+        shortfall = replace(error.shortfall, is_given_in_bytes=asked.kind == "bytes")
+    freer, changes = unrestricted(settings)
+    if changes and shortfall.status != INFEASIBLE:
+        least = solve_with(problem, Budget("min"), freer).budget_bytes
+        shortfall = replace(shortfall, otherwise=(" and ".join(changes), least))
+    raise shortfall.refusal()
 
 
 def check_settings(options: dict[str, Any]) -> Settings:
     settings = read_settings(options)
     if settings.solver not in SOLVERS:
         raise CheckmateError(f"There is no solver {brief(settings.solver)}. Choose from: {', '.join(SOLVERS)}.")
-    if settings.write_model and settings.solver not in _WRITERS:
+    if settings.write_model and settings.solver not in _INTEGER_PROGRAMS:
         raise CheckmateError(
-            f"The solver {settings.solver} has no one program to write. These do: {', '.join(_WRITERS)}."
+            f"The solver {settings.solver} has no one program to write. These do: {', '.join(_INTEGER_PROGRAMS)}."
         )
     check_backend(settings.backend)
     return settings
@@ -140,13 +151,15 @@ class _Solving:
             outcome = self.solver.run(task)
         except OutOfTime:
             outcome = Outcome(None)
+        was_cut_short = not outcome.exhausted and self.settings.solver in _INTEGER_PROGRAMS and self.clock.left_s() <= 0
         plan = task.best([outcome.plan, start])
         if not task.fits(plan):
             plan = self.lean()
         assert plan is not None
         bound = self._bound(task, budget, outcome, plan)
         if not task.fits(plan):
-            raise self._too_small(plan, budget, INFEASIBLE if bound == math.inf else NOT_FOUND, outcome.exhausted)
+            shortfall = self._shortfall(plan, budget, INFEASIBLE if bound == math.inf else NOT_FOUND, outcome.exhausted)
+            raise Unsolved(replace(shortfall, ran_out_of_time=was_cut_short and bound < math.inf))
 
         steps = self.numbered.steps(plan)
         replay = simulate(self.whole.problem, steps)
@@ -176,24 +189,10 @@ class _Solving:
         cuts = choose_cuts(whole, whole.adopt(task.numbered, plan), 1, clock)
         return max(simple, cut_bound(whole, budget_bytes, cuts, clock))
 
-    def _too_small(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool) -> BudgetTooSmall:
-        problem = self.numbered.problem
-        replay = simulate(problem, self.numbered.steps(lean))
-        variant = self.numbered.variants[lean[replay.peak_step]]
-        op = problem.ops[variant.op]
-        largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
-        held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
-        if rest := sum(problem.values[value] for value in largest[3:]):
-            held += f" and {format_bytes(rest)} in {len(largest) - 3} more"
-        smallest, name = self._budget_for(replay.peak_bytes), self.settings.solver
-        other = "" if name == "auto" else " or the solver auto"
+    def _shortfall(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool) -> Shortfall:
+        problem, steps = self.numbered.problem, self.numbered.steps(lean)
+        peak_bytes = simulate(problem, steps).peak_bytes
         lacking = "has no schedule" if exhausted else "found no schedule"
-        verdict = "No schedule can fit" if status == INFEASIBLE else f"The solver {name} {lacking}"
-        return BudgetTooSmall(
-            f"{verdict} within {budget_bytes} bytes ({format_bytes(budget_bytes)}; status: {status}). The smallest "
-            f"budget found is {smallest} bytes ({format_bytes(smallest)}). It is set at {op.name}"
-            f"{f' in {op.module}' if op.module else ''}, which needs {format_bytes(variant.workspace)} of workspace "
-            f"while holding {held}. Raise the budget, or use a smaller batch{other}.",
-            smallest,
-            status,
-        )
+        verdict = "No schedule can fit" if status == INFEASIBLE else f"The solver {self.settings.solver} {lacking}"
+        figures = budget_bytes, self._budget_for(peak_bytes), peak_bytes
+        return Shortfall(verdict, status, *figures, describe_peak(problem, steps), *result_bytes(problem))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from .._core.names import Names, short_name
 from .._core.problem import Op, Variant
 from .._core.schedule import Schedule
 from .._core.simulator import buffers_of, simulate
@@ -17,6 +18,7 @@ NO_MODULE = "(outside any submodule)"
 class ModuleRow:
     """`kept_bytes` are held from forward to backward, and `packed_bytes` of them in a compact form."""
 
+    line: str = ""
     kept_bytes: int = 0
     packed_bytes: int = 0
     recomputed: Counter[str] = field(default_factory=Counter)
@@ -31,7 +33,8 @@ class Analysis:
         known = {(op.name, variant.name): (op, variant) for op in problem.ops for variant in op.variants}
         self.ran: list[tuple[Op, Variant]] = [known[step] for step in schedule.steps]
         self.replay, self.buffers = simulate(problem, schedule.steps), buffers_of(problem, schedule.steps)
-        self.maker = {value: op for op in reversed(problem.ops) for v in op.variants for value in v.outputs}
+        self.names = Names(problem)
+        self.maker = self.names.maker
         self.turn = next((at for at, (op, _) in enumerate(self.ran) if op.kind == "boundary"), len(self.ran))
         first = {op.name: at for at, (op, _) in reversed(list(enumerate(self.ran)))}
         self.is_again = [first[op.name] != at for at, (op, _) in enumerate(self.ran)]
@@ -53,6 +56,7 @@ class Analysis:
         rows = {op.module or NO_MODULE: ModuleRow() for op in self.schedule.problem.ops}
         for (op, variant), again in zip(self.ran, self.is_again, strict=True):
             row, name = rows[op.module or NO_MODULE], short_name(op.name)
+            row.line = row.line or op.line
             row.recomputed.update([name] * again)
             row.in_place.update([name] * bool(variant.overwrites and variant.family != "boundary"))
             if variant.family not in ("", "in-place", "boundary"):
@@ -83,9 +87,3 @@ class Analysis:
 
     def _first_runs(self, op: Op) -> list[Variant]:
         return [v for v in op.variants if all(self.maker[value] is not op for value in v.inputs)] or list(op.variants)
-
-
-def short_name(op_name: str) -> str:
-    """`convolution_backward.input` for `convolution_backward_12.input`. A live op's name begins with its module."""
-    parts = op_name.rpartition("/")[2].split(".")
-    return ".".join(part.rstrip("0123456789").rstrip("_") or part for part in parts)

@@ -10,6 +10,7 @@ from typing import Any
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
 from .._core.files import PathLike, write_bytes
+from .._core.names import describe_op
 from .._core.schedule import Schedule, summary
 from . import figures
 from .analysis import NO_MODULE, Analysis
@@ -64,20 +65,14 @@ class Report:
 
     def _values(self, values: Sequence[str], workspace: int) -> str:
         analysis, rest = self._analysis, values[_MOST_HELD:]
-        rows = [
-            (
-                value,
-                analysis.maker[value].module or NO_MODULE,
-                analysis.kind_of(value),
-                format_bytes(analysis.sizes[value]),
-            )
-            for value in values[:_MOST_HELD]
-        ]
+        rows = []
+        for value in values[:_MOST_HELD]:
+            op, size = analysis.names.origin(value), format_bytes(analysis.sizes[value])
+            rows.append((op.module or NO_MODULE, op.line, analysis.names.value(value), analysis.kind_of(value), size))
         if rest:
-            rows.append(
-                (f"{len(rest)} smaller ones", "", "", format_bytes(sum(analysis.sizes[value] for value in rest)))
-            )
-        return _table(("value", "module", "kind", "size"), [*rows, ("", "", "workspace", format_bytes(workspace))])
+            rows.append((f"{len(rest)} smaller ones", "", "", "", format_bytes(analysis.names.bytes_of(rest))))
+        rows.append(("", "", "", "workspace", format_bytes(workspace)))
+        return _table(("module", "line", "tensor", "kind", "size"), rows)
 
     def _peak(self) -> str:
         analysis = self._analysis
@@ -85,7 +80,7 @@ class Report:
             return "<p>The schedule has no steps.</p>"
         at = analysis.replay.peak_step
         op, variant = analysis.ran[at]
-        where = f"step {at + 1} of {len(analysis.ran)}: {op.name} ({variant.name}) in {op.module or NO_MODULE}"
+        where = f"step {at + 1} of {len(analysis.ran)}: {describe_op(op)}, with the variant {variant.name}"
         text = f"The peak of {format_bytes(analysis.replay.peak_bytes)} is at {where}."
         return f"<p>{escape(text)}</p>{self._values(analysis.held_at_peak(), variant.workspace)}"
 
@@ -97,8 +92,8 @@ class Report:
         results = sum(analysis.sizes[value] for value in analysis.schedule.problem.results)
         text = (
             f"No schedule of this graph fits below {format_bytes(max(nbytes, results))}. Outputs and new gradients, "
-            f"which are held to the end, take {format_bytes(results)}. The op that needs most on its own is {op.name} "
-            f"in {op.module or NO_MODULE}: {format_bytes(nbytes)} with its leanest variant, {variant.name}."
+            f"which are held to the end, take {format_bytes(results)}. The op that needs most on its own is "
+            f"{describe_op(op)}: {format_bytes(nbytes)} with its leanest variant, {variant.name}."
         )
         touched = [v for v in (*variant.inputs, *variant.outputs) if analysis.sizes[v] and v != variant.overwrites]
         return f"<p>{escape(text)}</p>{self._values(touched, variant.workspace)}"
@@ -108,11 +103,11 @@ class Report:
             return ", ".join(name if count == 1 else f"{name} ({count}x)" for name, count in counts.items())
 
         rows = (
-            (name, *(format_bytes(n) if n else "" for n in (row.kept_bytes, row.packed_bytes)),
+            (name, row.line, *(format_bytes(n) if n else "" for n in (row.kept_bytes, row.packed_bytes)),
              *map(listed, (row.recomputed, row.in_place, row.algorithms)))
             for name, row in self._analysis.modules().items()
         )  # fmt: skip
-        return _table(("module", "kept", "of it packed", "recomputed", "in place", "algorithms"), rows)
+        return _table(("module", "line", "kept", "of it packed", "recomputed", "in place", "algorithms"), rows)
 
 
 def report(schedule: Schedule) -> Report:
