@@ -14,6 +14,7 @@ from .._graph import Layout, Ref, Value, map_leaves
 from .._torch import private
 from .._torch.ops import BATCH_NORMS
 from .trace import Origin, Question, Record, Trace
+from .strides import Strides
 
 aten = torch.ops.aten
 
@@ -53,6 +54,7 @@ class Recorder(private.TorchDispatchMode):
         self.last_autograd_node: int | None = None
         self._values: dict[int, Value] = {}
         self._storages: list[torch.UntypedStorage] = []  # a freed storage's key could come up again
+        self._strides = Strides()
 
     def add(self, tensor: torch.Tensor, source: int | None = None) -> Value:
         value = self._values[private.storage_key(tensor)] = Value(layout_of(tensor), source=source)
@@ -83,6 +85,7 @@ class Recorder(private.TorchDispatchMode):
         op = aten.lift_fresh_copy.default if lifted else op
         if op is aten.slice_backward.default and _is_whole_slice(*args):
             op, args = aten.alias.default, args[:1]
+        self._check_offsets(op, args, kwargs)
         if _is_view(op):
             with private.enable_python_dispatcher():
                 return self._view(op, args, kwargs)
@@ -93,6 +96,10 @@ class Recorder(private.TorchDispatchMode):
         changed = [(tensor, self.ref(tensor)) for tensor in _changed_tensors(op, args, kwargs)]
         with private.enable_python_dispatcher():
             result = op(*args, **kwargs)
+            map_leaves(result, lambda leaf: layout_of(leaf) if isinstance(leaf, torch.Tensor) else None)
+        if not private.schema(op).is_mutable:
+            result = self._strides.corrected(op, args, kwargs, result)
+        with private.enable_python_dispatcher():
             result, returns = self._new_values(result, [tensor for tensor, _ in changed])
         successors: dict[Value, Value] = {}
         for tensor, ref in changed:
@@ -105,6 +112,16 @@ class Recorder(private.TorchDispatchMode):
         origin = self.origin_of_autograd_node.get(self.last_autograd_node, self.origin)
         self.records.append(Record(op, _without_unread(op, arg_refs), kwarg_refs, returns, writes, origin))
         return result
+
+    def _check_offsets(self, op: Any, args: Any, kwargs: Any) -> None:
+        """The trace counts from a tensor's first element, wherever in its storage that lies."""
+        name = private.op_name(op)
+        if name in ("as_strided_copy", "as_strided_scatter", "set_"):
+            raise Untraceable(f"{op} works on a tensor's whole storage, which a schedule lays out in its own way")
+        if name in ("as_strided", "as_strided_"):
+            offset = args[3] if len(args) > 3 else kwargs.get("storage_offset")
+            if offset is not None and self.ref(args[0]).value.source is not None:
+                raise Untraceable(f"{op} is given an offset into the storage of an input or a weight")
 
     def _leaf(self, leaf: Any) -> Any:
         return self.ref(leaf) if isinstance(leaf, torch.Tensor) else plain(leaf)
@@ -135,8 +152,9 @@ class Recorder(private.TorchDispatchMode):
             if not isinstance(leaf, torch.Tensor) or any(leaf is tensor for tensor in changed):
                 returns.append(None)
                 return leaf
-            if private.storage_key(leaf) in self._values or layout_of(leaf).offset != 0:
-                # The real op returns a new tensor here, where its fake shares or pads a storage.
+            layout = layout_of(leaf)
+            if private.storage_key(leaf) in self._values or layout.offset != 0 or layout.conj or layout.neg:
+                # A value is a plain tensor in a storage of its own. `conform` makes the real result one.
                 leaf = torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=leaf.device)
             returns.append(self.add(leaf))
             return leaf

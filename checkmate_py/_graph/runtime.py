@@ -51,7 +51,7 @@ def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
     """
     if tensor is None or not is_like(tensor, layout):
         return tensor
-    if tensor.untyped_storage().nbytes() == layout.nbytes and not tensor.is_conj():
+    if tensor.untyped_storage().nbytes() == layout.nbytes and not (tensor.is_conj() or tensor.is_neg()):
         if tensor.stride() == layout.stride:
             return tensor
         if layout.same_order(Layout(layout.size, tensor.stride(), layout.dtype, layout.device)):
