@@ -1,7 +1,7 @@
 """PyTorch's own samples of its ops and modules, through `optimize` at "min", in both captures. See docs/sweep.md.
 
-    python benchmarks/sweep.py results.jsonl                  # goes on where an earlier run stopped
-    python benchmarks/sweep.py results.jsonl nn.GRU cumsum    # runs these again
+python benchmarks/sweep.py results.jsonl                  # goes on where an earlier run stopped
+python benchmarks/sweep.py results.jsonl nn.GRU cumsum    # runs these again
 """
 
 import argparse

@@ -26,7 +26,6 @@ _FILLS: dict[str, tuple[Any, ...]] = {
 }
 # In-place ops that never read what was there.
 _REPLACES_ALL = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
-_SENSITIVE = {torch.bfloat16, torch.float16, torch.complex64, torch.complex128}
 
 
 def eager_variants(record: Record, protected: set[Value]) -> list[GraphVariant]:
@@ -64,7 +63,6 @@ def _functional_twin(record: Record, target: Ref) -> Any:
     one_dtype = all(ref.layout.dtype in (target.layout.dtype, torch.bool) for ref in refs_in(record.args))
     if not is_pointwise(record.op) or not name.endswith("_") or not one_dtype:
         return None
-    # `mul_` swaps a number with the tensor, so the number is rounded, or complex parts are added in another order.
-    if target.layout.dtype in _SENSITIVE and any(isinstance(arg, int | float | complex) for arg in record.args):
-        return None
+    if record.op is aten.mul_.Scalar and target.layout.dtype not in (torch.float32, torch.float64):
+        return None  # it swaps its operands, and so rounds the number first
     return None if name[:-1] in PREDICATES else twin_of(record.op, name[:-1])

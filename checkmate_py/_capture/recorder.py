@@ -13,8 +13,8 @@ from .._core.errors import CheckmateError
 from .._graph import Layout, Ref, Value, map_leaves
 from .._torch import private
 from .._torch.ops import BATCH_NORMS
-from .trace import Origin, Question, Record, Trace
 from .strides import Strides
+from .trace import Origin, Question, Record, Trace
 
 aten = torch.ops.aten
 

@@ -71,7 +71,7 @@ def _can_ask(op: Any, operands: list[Layout], fakes: list[Layout]) -> bool:
         return False
     if "cuda" in kinds and (product_kind(op) or "attention" in name):  # the fake kernels ask the libraries
         return False
-    # Zero is a valid index, but no valid pivot. A kernel's notes to its backward may have another size than their fakes.
+    # Zero is a valid index, but no valid pivot. A kernel's notes to its backward may be larger than their fakes.
     has_notes = "embedding_bag_" in name or any(each.dtype in (torch.uint8, torch.int32) for each in operands)
     return is_pointwise(op) or not has_notes
 

@@ -19,7 +19,7 @@ from .dispatch import Dispatch
 from .ledger import Ledger, Log
 from .packer import Packer
 from .recorder import Recorder
-from .scopes import Directory, Scope
+from .scopes import Directory, FirstScope, Scope
 from .stand_ins import Listener, listener, standing_in
 from .values import OUTSIDE, whole
 
@@ -50,6 +50,8 @@ class Forward:
     scopes: list[tuple[int, str, int]]
     function_bytes: dict[int, int]
     met_checkpoint: bool
+    lines: dict[str, str]  # the directory's
+    node_lines: dict[int, str]
 
     @property
     def kept(self) -> frozenset[int]:
@@ -102,7 +104,8 @@ def record(
         raise CheckmateError(_UNDER_FUNC)
     directory.refresh()
     inputs = set(private.dense_storage_keys(private.tree_leaves(call)))
-    ledger, scope = Ledger(costs, limit_bytes, directory.buffers, inputs), Scope(directory)
+    ledger = Ledger(costs, limit_bytes, directory.buffers, inputs)
+    scope = Scope(directory) if directory.lines else FirstScope(directory)
     recorder = Recorder(ledger, scope, costs, kept)
     packer, heard, first = Packer(recorder), Listener(recorder.expose), next_node_number()
     try:
@@ -134,5 +137,5 @@ def record(
     saved = [found for reference in packer.saved if (found := reference()) is not None]
     return output, Forward(
         ledger.log, ledger, packer.backward, saved, returned, held, nodes, scope.changes, recorder.function_bytes,
-        heard.met_checkpoint,
+        heard.met_checkpoint, directory.lines, scope.node_lines,
     )  # fmt: skip

@@ -119,13 +119,15 @@ def _saved_by_node(forward: Forward, nodes: list[Any]) -> dict[Any, list[Any]]:
 
 
 def _names(forward: Forward, nodes: list[Any]) -> dict[Any, tuple[str, int]]:
-    """Each node's name, in the way that calls have one, and its unit."""
+    """Each node's name, in the way that calls have one, and its unit. Its source line is noted under that name."""
     starts, counts, names = [number for number, _, _ in forward.scopes], Counter[str](), {}
     for node in reversed(nodes):
         at = bisect.bisect_right(starts, private_autograd.node_number(node))
         _, path, unit = forward.scopes[at - 1] if at else (0, "", 0)
         counts[stem := f"{path}/{type(node).__name__.rstrip('0123456789')}".removeprefix("/")] += 1
         names[node] = f"{stem}_{counts[stem]}", unit
+        if line := forward.node_lines.get(private_autograd.node_number(node)):
+            forward.lines[names[node][0]] = line
     return names
 
 

@@ -48,7 +48,7 @@ class LiveStep:
     """Its problems take a `Room`."""
 
     def __init__(self, name: str, forward: Forward, costs: Costs) -> None:
-        self.name, self._log, self._costs = name, forward.log, costs
+        self.name, self._log, self._costs, self._lines = name, forward.log, costs, forward.lines
         self.gradients = read_gradients(forward, costs)
         self.kept = forward.kept  # measuring may have dropped some
         self._fixed = {value.number for value in forward.ledger.fixed_values()} - {OUTSIDE}
@@ -118,7 +118,9 @@ class LiveStep:
         if what:
             beside = f"beside {format_bytes(log.least_bytes - need_bytes)} that forward has left and cannot drop"
             return f"in backward at {what}, which needs {format_bytes(need_bytes)} for its own tensors, {beside}"
-        need = f"in forward at {log.entries[at].name}, which needs {format_bytes(need_bytes)} of workspace,"
+        name = log.entries[at].name
+        where = f"{name} ({self._lines[name]})" if name in self._lines else name
+        need = f"in forward at {where}, which needs {format_bytes(need_bytes)} of workspace,"
         return f"{need} while the model's own code holds {len(held)} tensors" + (f", such as {names}" if names else "")
 
     def describe_pinned(self) -> str:
@@ -142,7 +144,7 @@ class LiveStep:
             (variant,) = op.variants
             inputs, outputs, token = (*variant.inputs, *token), (*variant.outputs, op.name + TOKEN), (op.name + TOKEN,)
             chained = Variant(VARIANT, inputs, outputs, variant.time, variant.workspace, variant.overwrites)
-            ops.append(Op(op.name, (chained,), op.once, kind=op.kind, module=op.module))
+            ops.append(Op(op.name, (chained,), op.once, kind=op.kind, module=op.module, line=op.line))
         return self._problem([*ops, *self._backward_ops(token, room)])
 
     def rest(self, kept: Collection[int], room: Room) -> Problem:
@@ -175,7 +177,11 @@ class LiveStep:
             VARIANT, (*inputs, *gate), tuple(names[number] for number in entry.outputs), entry.cost.time_s,
             entry.cost.workspace, names[entry.overwrites] if is_in_place else None,
         )  # fmt: skip
-        return Op(entry.name, (variant,), entry.once, bool(gate), "forward", module_of(entry.name))
+        return Op(entry.name, (variant,), entry.once, bool(gate), "forward", *self._place(entry.name))
+
+    def _place(self, name: str) -> tuple[str, str]:
+        """The module and the source line of a call or a stage."""
+        return module_of(name), self._lines.get(name, "")
 
     def _forward_ops(self) -> Iterator[Op]:
         """An op for each call that matters, and one for each run of the others and of Python's letting go."""
@@ -213,7 +219,7 @@ class LiveStep:
             costs = [entry.cost for entry in entries]
             time_s, need_bytes = sum(cost.time_s for cost in costs), max((cost.peak_bytes for cost in costs), default=0)
             variant = Variant(VARIANT, inputs, (), time_s, need_bytes)
-            yield Op(f"{after}.python", (variant,), once=True, kind="forward", module=module_of(after))
+            yield Op(f"{after}.python", (variant,), True, False, "forward", *self._place(after))
 
     def _backward_ops(self, token: tuple[str, ...], room: Room) -> list[Op]:
         ending: dict[int, list[int]] = {}
@@ -226,7 +232,8 @@ class LiveStep:
             outputs = (*map(_gradient, stage.outputs), *token, *([] if at else [_HELD]))
             workspace = stage.workspace + self._spare_bytes(at, room)
             variant = Variant(VARIANT, inputs, outputs, stage.time_s, workspace)
-            ops.append(Op(stage.name, (variant,), True, False, "backward" if at else "boundary", module_of(stage.name)))
+            kind = "backward" if at else "boundary"
+            ops.append(Op(stage.name, (variant,), True, False, kind, *self._place(stage.name)))
         return ops
 
     def _spare_bytes(self, at: int, room: Room) -> int:

@@ -1,9 +1,12 @@
 """Names each call by its module, its op and its ordinal there, so that a skipped layer renumbers nothing else."""
 
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from importlib import resources
 from typing import Any
 
 from torch import nn
@@ -13,6 +16,7 @@ from .._torch import private
 from .._torch.private_autograd import never_compiled, next_node_number
 
 _SHARDED = {"FSDPModule"}
+_NOT_THE_USERS = tuple(f"{resources.files(package)}{os.sep}" for package in ("torch", "checkmate_py"))
 
 
 class Directory:
@@ -20,6 +24,7 @@ class Directory:
 
     def __init__(self, model: nn.Module | None) -> None:
         self.buffers: set[int] = set()
+        self.lines: dict[str, str] = {}  # the user's source line of each call and stage that the first forward had
         self.on_new_root: Callable[[nn.Module], object] | None = None
         self.places: dict[int, tuple[str, bool, weakref.ref[nn.Module]]] = {}  # the path, and whether it is sharded
         self._model, self._roots = model, list[weakref.ref[nn.Module]]()
@@ -64,6 +69,7 @@ class Scope:
     def __init__(self, directory: Directory) -> None:
         self.path, self.unit = "", 0
         self.changes: list[tuple[int, str, int]] = []  # autograd's next number, and the path and the unit from there
+        self.node_lines: dict[int, str] = {}  # by autograd's number
         self._directory, self._thread = directory, threading.get_ident()
         self._counts: dict[str, int] = {}
         self._outer: list[tuple[nn.Module, str, int]] = []
@@ -90,6 +96,18 @@ class Scope:
             if entered is module:
                 self.changes.append((next_node_number(), self.path, self.unit))
                 return
+
+
+class FirstScope(Scope):
+    """Also notes the user's source lines, which would slow every step."""
+
+    def name(self, op: str) -> str:
+        name, frame = super().name(op), sys._getframe()
+        while frame.f_back is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+            frame = frame.f_back
+        self._directory.lines[name] = line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        self.node_lines.setdefault(next_node_number() - 1, line)  # autograd makes a call's node before the call
+        return name
 
 
 def module_of(name: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .._core import disk_cache
-from .._core.budget import Budget, format_bytes
+from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.fields import Fields
 from .._core.problem import Problem, Step
@@ -24,13 +24,13 @@ from .._solvers import could_fit, leanest_steps, refit, solve_with
 from .._torch.ranks import once_for_all
 from .guide import Guide
 from .planner import Planner, free_budget
+from .refusal import live_refusal
 from .search import Eager, Options
 
 log = logging.getLogger("checkmate_py")
 
 _MOST_SCHEDULES = 16
 _REFIT_MARGIN = 0.01  # sizes that have changed once will change again
-_NEARLY = 0.9  # where forward and backward need about the same, the refusal names the plainer cause
 _LEAST_KNOWN = 0.5  # of a loaded schedule's calls. With fewer in common, it is another model's
 
 
@@ -163,28 +163,10 @@ class _Floor:
         return self._call.as_schedule(self._problem, solution, options)
 
     def refusal(self, total_bytes: int, status: str) -> BudgetTooSmall:
-        smallest, step = self.budget_bytes, self._call.step
-        problem, steps = self.rest
-        replay = simulate(problem, steps)
-        if step.forward_bytes >= replay.peak_bytes * (_NEARLY if step.is_bound_by_python else 1 / _NEARLY):
-            cause = step.describe_forward()
-        else:
-            largest = sorted(replay.held_at_peak, key=lambda value: -problem.values[value])
-            held = ", ".join(f"{value} ({format_bytes(problem.values[value])})" for value in largest[:3])
-            if rest := sum(problem.values[value] for value in largest[3:]):
-                held += f" and {format_bytes(rest)} in others"
-            cause = f"in backward at {steps[replay.peak_step][0]}, while it holds {held}"
-        if step.pinned_bytes > smallest / 4:
-            cause += (
-                f". {format_bytes(step.pinned_bytes)} cannot be replayed, and must be kept: {step.describe_pinned()}"
-            )
-        return BudgetTooSmall(
-            f"This step of {step.name} does not fit within {total_bytes} bytes ({format_bytes(total_bytes)}; status: "
-            f"{status}). The smallest budget found is {smallest} bytes ({format_bytes(smallest)}). It is set {cause}. "
-            "Raise the budget, or use a smaller batch.",
-            smallest,
-            status,
-        )
+        def least_bytes(options: Options) -> int:
+            return _Floor(self._call, options).budget_bytes
+
+        return live_refusal(self._call, self._options, self.rest, total_bytes, status, self.budget_bytes, least_bytes)
 
 
 class LivePlanner:

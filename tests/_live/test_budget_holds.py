@@ -114,7 +114,7 @@ def hoarding(m, x):
 @pytest.mark.parametrize(
     "model, cause",
     [
-        (Scored(perceptron(6)), r"in backward at \S+, while it holds \S+ \(\d+.0 KiB\)"),
+        (Scored(perceptron(6)), r"set at \S+ in net\S+ \(\w+ward.* while holding .* \(\d+.0 KiB\)"),
         (Lambda(hoarding, net=perceptron(16)), r"in forward at .* own code holds \d+ tensors, such as"),
     ],
 )
@@ -290,3 +290,20 @@ def test_a_copy_plans_nothing_anew(monkeypatch):
     ours = assert_fits(Scored(perceptron(12)), on(x), 0.5)
     monkeypatch.delattr("checkmate_py._planning.live.solve_with")
     assert step_peak(copy.deepcopy(ours), on(x)) <= cm.schedules(ours)[0].budget_bytes
+
+
+def test_ops_have_the_users_source_lines_and_only_the_first_step_looks_for_them(monkeypatch):
+    class Lines(nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x).tanh()
+            return nn.functional.gelu(hidden).sum()
+
+    ours, first = live(Lines(8, 8)), Lines.forward.__code__.co_firstlineno
+    ours(torch.randn(8, 8)).backward()
+    monkeypatch.setattr("checkmate_py._live.forward.FirstScope", None)
+    ours(torch.randn(64, 8)).backward()
+    assert len(cm.schedules(ours)) == 2
+    for schedule in cm.schedules(ours):
+        lines = {op.name: op.line for op in schedule.problem.ops}
+        assert lines["tanh_1"] == lines["TanhBackward_1"] == f"test_budget_holds.py:{first + 1}"
+        assert lines["GeluBackward_1"] == f"test_budget_holds.py:{first + 2}"
