@@ -86,6 +86,16 @@ class Shift:
         self.tensor, self.bias = tensor.clone(), nn.Parameter(torch.zeros_like(tensor))
 
 
+class Compressed:
+    """A sparse tensor of a kind that cannot be copied."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __deepcopy__(self, _):
+        return self
+
+
 class Sample(nn.Module):
     """The layer after the op reads each of its results in backward, so they must be kept or made again."""
 
@@ -96,6 +106,8 @@ class Sample(nn.Module):
         def prepare(item):
             if not torch.is_tensor(item):
                 return item
+            if item.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+                return Compressed(item.detach())
             tensor = _transposed(item) if transposed and _is_dense(item) else item.detach()
             if not (item.requires_grad and _is_dense(item)):
                 return tensor
@@ -131,6 +143,8 @@ def _given(item):
     if type(item) is Shift:
         shifted = item.tensor + item.bias
         return shifted if item.layout is None else shifted.as_strided(*item.layout)
+    if type(item) is Compressed:
+        return item.tensor
     return type(item)([_given(each) for each in item]) if type(item) in (list, tuple) else item
 
 

@@ -85,6 +85,9 @@ class Recorder(private.TorchDispatchMode):
         op = aten.lift_fresh_copy.default if lifted else op
         if op is aten.slice_backward.default and _is_whole_slice(*args):
             op, args = aten.alias.default, args[:1]
+        if op is aten._conj.default and isinstance(args[0], complex):  # autograd has saved the number as a tensor
+            options = {"dtype": torch.complex128, "device": torch.device("cpu")}
+            args = (self.__torch_dispatch__(aten.scalar_tensor.default, (), args, options),)
         self._check_offsets(op, args, kwargs)
         if _is_view(op):
             with private.enable_python_dispatcher():
@@ -118,10 +121,11 @@ class Recorder(private.TorchDispatchMode):
         name = private.op_name(op)
         if name in ("as_strided_copy", "as_strided_scatter", "set_"):
             raise Untraceable(f"{op} works on a tensor's whole storage, which a schedule lays out in its own way")
-        if name in ("as_strided", "as_strided_"):
-            offset = args[3] if len(args) > 3 else kwargs.get("storage_offset")
-            if offset is not None and self.ref(args[0]).value.source is not None:
-                raise Untraceable(f"{op} is given an offset into the storage of an input or a weight")
+        if name in ("as_strided", "as_strided_") and self.ref(args[0]).value.source is not None:
+            tensor, size, stride, offset = (*args, kwargs.get("storage_offset"))[:4]
+            last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+            if offset is not None or last * tensor.element_size() >= tensor.untyped_storage().nbytes():
+                raise Untraceable(f"{op} is given an offset into the storage of an input, or reads past that input")
 
     def _leaf(self, leaf: Any) -> Any:
         return self.ref(leaf) if isinstance(leaf, torch.Tensor) else plain(leaf)
