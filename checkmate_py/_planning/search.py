@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import dataclass, replace
 
-from .._core.budget import Budget, format_bytes, parse_budget, parse_size
+from .._core.budget import Budget, parse_budget, parse_size
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.problem import Problem, Step
 from .._core.schedule import LIVE, TRACE, Schedule
@@ -12,6 +12,7 @@ from .._rewrites import FOLD, Rewrites
 from .._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
 from .._torch.device import hardware
 from .captured import CapturedCall, one_at_a_time
+from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
 
 _ARENA_MARGIN = 0.05  # room for the holes in an arena
@@ -95,11 +96,7 @@ def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     try:
         found = _search(captured, fast_sets, lean, budget, options.settings)
     except BudgetTooSmall as error:
-        if not reserve:
-            raise
-        smallest = error.smallest + reserve
-        note = f"With the reserve of {format_bytes(reserve)}, the budget must be {smallest} bytes. Without it:"
-        raise BudgetTooSmall(f"{note} {error}", smallest, error.status) from None
+        raise traced_refusal(error, captured, options, total or 0, new_schedule) from None
     return found.as_schedule(captured, eager, options)
 
 
