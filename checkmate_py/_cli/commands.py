@@ -5,14 +5,15 @@ from collections.abc import Callable
 
 from .._core.budget import format_seconds
 from .._core.errors import CheckmateError
-from .._core.files import check_writable
 from .._core.schedule import check_schedule_name, load
 from .._frontend.api import extract, optimize, plan
 from .._frontend.verify import Verdict, as_eager, verify
 from .._measure.trainee import median_times_s
 from .._planning.search import Options
+from .._studies.faults import own_faults_named
 from .flags import solver_options
 from .models import build
+from .outputs import check_outputs
 from .shapes import parse_input
 
 CHECK_FAILED = 1
@@ -21,22 +22,13 @@ CHECK_FAILED = 1
 def solve(options: argparse.Namespace) -> int:
     # Refuse before the long work.
     Options.read(options.budget, solver_options(options), reserve=options.reserve, capture=options.capture)
-    if options.output:
-        check_schedule_name(options.output)
-        check_writable(options.output)
+    check_outputs(options, check_schedule_name)
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
-    schedule = plan(
-        trainee.model,
-        trainee.args,
-        trainee.kwargs,
-        options.budget,
-        exact=options.exact,
-        reserve=options.reserve,
-        drop_logits=options.drop_logits,
-        arena=options.arena,
-        capture=options.capture,
-        **solver_options(options),
-    )
+    with own_faults_named(trainee):
+        schedule = plan(
+            trainee.model, trainee.args, trainee.kwargs, options.budget, exact=options.exact, reserve=options.reserve,
+            drop_logits=options.drop_logits, arena=options.arena, capture=options.capture, **solver_options(options),
+        )  # fmt: skip
     print(schedule)
     if options.output:
         schedule.save(options.output)
@@ -45,9 +37,10 @@ def solve(options: argparse.Namespace) -> int:
 
 
 def export(options: argparse.Namespace) -> int:
-    check_writable(options.output)
+    check_outputs(options)
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
-    problem = extract(trainee.model, trainee.args, trainee.kwargs, exact=options.exact, capture=options.capture)
+    with own_faults_named(trainee):
+        problem = extract(trainee.model, trainee.args, trainee.kwargs, exact=options.exact, capture=options.capture)
     problem.save(options.output)
     print(f"Wrote {options.output}: {len(problem.ops)} ops, {len(problem.values)} values, timed on {problem.device}")
     return 0
@@ -60,7 +53,8 @@ def run(options: argparse.Namespace) -> int:
     typed = [parse_input(text) for text in options.input]
     trainee = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
     optimize(trainee.model, schedule=schedule, capture=options.capture)
-    trainee.step()
+    with own_faults_named(trainee):
+        trainee.step()
     if options.check:
         verdict = verify(trainee.model, trainee.args, trainee.kwargs)
         print(verdict)

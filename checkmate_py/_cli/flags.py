@@ -4,7 +4,12 @@ import argparse
 import re
 from typing import Any
 
-_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")  # one number, and no list
+from .._core.errors import CheckmateError, brief
+
+# 1,5GB and 62,5% and 1,500.5MB; 0,4; 600,000; and 1,000,000,2GB
+_COMMA_IN_A_NUMBER = re.compile(
+    r"(^|,)\s*\d{1,4},(\d+|\d{3}\.\d+)\s*[kmgt%]|(^|,)\s*0,\d|^\d{1,3}(,\d{3})+$|\d,0\d", re.IGNORECASE
+)
 
 
 class Names(argparse.Action):
@@ -12,8 +17,18 @@ class Names(argparse.Action):
 
     def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
         texts = [values] if isinstance(values, str) else values
-        names = [name.strip() for text in texts for name in ([text] if _THOUSANDS.fullmatch(text) else text.split(","))]
+        names = [name.strip() for text in texts for name in text.split(",")]
         setattr(options, self.dest, [*(getattr(options, self.dest) or ()), *names])
+
+
+class Budgets(Names):
+    def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
+        for text in filter(_COMMA_IN_A_NUMBER.search, values):
+            raise CheckmateError(
+                f"Cannot tell whether the comma in {brief(text)} is part of a number or separates two budgets. Write "
+                "decimals with a point (1.5GB), and separate budgets with spaces, each with its own unit (90% 60%)."
+            )
+        super().__call__(parser, options, [text.strip(" ,") for text in values], flag)
 
 
 _LIST: dict[str, Any] = {"action": Names}

@@ -3,17 +3,14 @@
 import argparse
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
 from .._core.errors import CheckmateError
 from .._core.version import __version__
-from .flags import Names, add_solver_flags
+from .flags import Budgets, Names, add_solver_flags
 
 REFUSED, INTERRUPTED = 2, 130
-
-_RUNS_MODELS = "checkmate_py._live.forward"
 
 _MODEL_HELP = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
 _INPUT_HELP = "an input's shape, with an optional name and dtype: 16x3x224x224, input_ids=4,512:int64; repeat for more"
@@ -71,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_study_flags(compare: argparse.ArgumentParser, max_batch: argparse.ArgumentParser) -> None:
-    compare.add_argument("--budgets", nargs="+", action=Names, metavar="BUDGET", help="default: 80%% 60%% 45%% 33%%")
+    compare.add_argument("--budgets", nargs="+", action=Budgets, metavar="BUDGET", help="default: 80%% 60%% 45%% 33%%")
     compare.add_argument("--solvers", nargs="+", action=Names, metavar="NAME", help="default: all")
     compare.add_argument("--measure", action="store_true", help="run each schedule, beside PyTorch's own methods")
     compare.add_argument("--jobs", type=int, help="cores to use (default: all)")
@@ -89,16 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CheckmateError as error:
         print(f"checkmate-py: error: {error}", file=sys.stderr)
         return REFUSED
-    except Exception as error:
-        if not any(
-            frame.f_globals.get("__name__") == _RUNS_MODELS for frame, _ in traceback.walk_tb(error.__traceback__)
-        ):
-            raise
-        reason = str(error).strip().partition("\n")[0]
-        print(
-            f"checkmate-py: error: The model fails on these inputs, with {type(error).__name__}: {reason}",
-            file=sys.stderr,
-        )
+    except MemoryError:
+        print("checkmate-py: error: Out of memory. Allow more, or use smaller inputs.", file=sys.stderr)
         return REFUSED
     except KeyboardInterrupt:
         print("checkmate-py: interrupted", file=sys.stderr, flush=True)

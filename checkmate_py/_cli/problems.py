@@ -3,15 +3,14 @@
 import argparse
 
 from .._core.budget import format_bytes
-from .._core.files import check_writable
 from .._core.problem import load_problem
 from .._solvers import solve
 from .flags import solver_options
+from .outputs import check_outputs
 
 
 def solve_problem(options: argparse.Namespace) -> int:
-    if options.output:
-        check_writable(options.output)
+    check_outputs(options)
     problem = load_problem(options.problem)
     solution = solve(problem, options.budget, **solver_options(options))
     if options.output:

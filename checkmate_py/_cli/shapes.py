@@ -22,6 +22,8 @@ def parse_input(text: str) -> InputSpec:
             f"Cannot read the input {brief(text)}. Give positive sizes, as in 16x3x224x224 or 16,3,224,224, "
             "and a dtype for integers, as in 4x512:int64."
         )
+    if re.search(r",0\d", match[2]):
+        raise CheckmateError(f"Cannot read the input {brief(text)}. A comma separates sizes, so write 1024, not 1,024.")
     dtype = str(dtype_named(match[3] or "float32")).removeprefix("torch.")
     return InputSpec(f"kwargs[{match[1]!r}]" if match[1] else "", shape, dtype)
 

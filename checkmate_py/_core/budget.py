@@ -1,5 +1,6 @@
 """Budgets and sizes as people type and read them. Every conversion of units is here."""
 
+import logging
 import math
 import numbers
 import re
@@ -73,6 +74,12 @@ def _why_unread(value: object, *units: str) -> str:
 
 def is_like_a_percentage(nbytes: int) -> bool:
     return nbytes in _PERCENTAGES
+
+
+def warn_if_like_a_percentage(budget: Budget) -> None:
+    """For a model, whose refusal comes only after it has been measured."""
+    if budget.kind == "bytes" and is_like_a_percentage(nbytes := int(budget.amount)):
+        logging.getLogger("checkmate_py").warning("The budget is %d bytes. %s", nbytes, unit_hint(nbytes, 0))
 
 
 def unit_hint(nbytes: int, needed_bytes: int, takes_shares: bool = True) -> str:

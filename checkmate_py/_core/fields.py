@@ -1,11 +1,12 @@
-"""Typed access to data from a file, with errors that say where the fault is."""
+"""Typed access to data from a file or a caller, with errors that say where the fault is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from .budget import MAX_BYTES
 from .errors import CheckmateError, brief
-from .files import PathLike, read_data
+from .files import NO_MEMORY, read_data
+from .paths import PathLike
 
 T = TypeVar("T")
 
@@ -81,10 +82,21 @@ def _is_count(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value <= MAX_BYTES and value == int(value)
 
 
+def read_names(value: object, option: str) -> tuple[str, ...]:
+    """A caller's one name, or several."""
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise CheckmateError(f"`{option}` must be a list of names, found {brief(value)}.")
+    return tuple(map(str, names))
+
+
 def read_as(path: PathLike, parse: Callable[[Any], T]) -> T:
     """Read and parse a file, and name it in any refusal."""
     data = read_data(path)
     try:
         return parse(data)
+    except MemoryError:
+        del data
+        raise CheckmateError(f"Cannot read {path}: {NO_MEMORY}.") from None
     except CheckmateError as error:
         raise CheckmateError(f"{path}: {error}") from None

@@ -9,7 +9,8 @@ import networkx as nx
 from .budget import MAX_BYTES
 from .errors import CheckmateError, brief
 from .fields import Fields, read_as
-from .files import PathLike, write_data
+from .files import write_data
+from .paths import PathLike
 
 FORMAT = "checkmate-problem"
 VERSION = 1

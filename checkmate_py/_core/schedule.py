@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from .budget import format_bytes, format_seconds
 from .errors import CheckmateError, InvalidSchedule, brief
 from .fields import Fields, read_as
-from .files import PathLike, write_data
+from .files import write_data
+from .paths import PathLike, suffix_of
 from .problem import Problem, Step, problem_from_data, problem_to_data
-from .simulator import simulate
-from .solution import Solution, check_solution, solution_from_data, solution_to_data, steps_from_data
+from .simulator import read_steps, simulate
+from .solution import Solution, check_solution, solution_from_data, solution_to_data
 
 FORMAT = "checkmate-schedule"
 VERSION = 2
@@ -120,7 +120,7 @@ def check_schedule(schedule: Schedule) -> None:
 
 
 def check_schedule_name(path: PathLike) -> None:
-    if Path(str(path)).suffix.lower() not in (".pkl", ".json"):
+    if suffix_of(path) not in (".pkl", ".json"):
         raise CheckmateError(f"Cannot tell the format of {path}. End the name in .pkl or .json.")
 
 
@@ -170,7 +170,7 @@ def schedule_from_data(data: Any) -> Schedule:
         eager_peak_bytes=fields.count("eager_peak"),
         eager_time_s=fields.figure("eager_time"),
         rewrites={name: rewrites.names(name) for name in rewrites.data},
-        safe_steps=steps_from_data(fields.items("safe_steps", [])),
+        safe_steps=read_steps(fields.items("safe_steps", [])),
         drop_logits=fields.flag("drop_logits"),
         arena=fields.flag("arena"),
         eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),

@@ -4,11 +4,19 @@ It follows buffers as an allocator would, and shares no code with the solvers' a
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from .errors import InvalidSchedule, brief
-from .problem import Problem, Variant
+from .errors import CheckmateError, InvalidSchedule, brief
+from .problem import Problem, Step, Variant
+
+
+class HasSteps(Protocol):
+    """A Solution or a Schedule."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]: ...
 
 
 @dataclass
@@ -33,9 +41,17 @@ class Replay:
         return self.memory_bytes.index(self.peak_bytes)
 
 
-def simulate(problem: Problem, steps: Iterable[Sequence[str]]) -> Replay:
-    """The cost of `steps`, pairs of an op's and a variant's name. Raises a CheckmateError if they are not valid."""
-    variants = _look_up(problem, steps)
+def simulate(problem: Problem, steps: Iterable[Sequence[str]] | HasSteps) -> Replay:
+    """The cost of `steps`: pairs of an op's and a variant's name, or a Solution or a Schedule, which has them.
+
+    Raises a CheckmateError if they are not valid.
+    """
+    if not isinstance(problem, Problem):
+        raise CheckmateError(
+            f"Expected a Problem, found {brief(problem)}. Read a file with checkmate_py.load_problem, or pass a "
+            "schedule's `.problem`."
+        )
+    variants = _look_up(problem, read_steps(steps))
     buffers = _buffers(problem, variants)
     change = [0] * (len(variants) + 1)
     for buffer in buffers:
@@ -51,6 +67,23 @@ def simulate(problem: Problem, steps: Iterable[Sequence[str]]) -> Replay:
     at_peak = tuple(buffer.value for buffer in buffers if buffer.first_step <= at <= buffer.last_step)
     times = tuple(variant.time for variant in variants)
     return Replay(peak, sum(times), tuple(memory), at_peak, times)
+
+
+def read_steps(given: Any) -> tuple[Step, ...]:
+    steps = getattr(given, "steps", given)
+    if isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
+        raise InvalidSchedule(f"Expected a Solution, a Schedule or a list of steps, found {brief(given)}.")
+    return tuple(_read_step(at, step) for at, step in enumerate(steps))
+
+
+def _read_step(at: int, step: Any) -> Step:
+    try:
+        op, variant = step
+    except (TypeError, ValueError):
+        op = variant = None
+    if isinstance(op, str) and isinstance(variant, str) and not isinstance(step, (str, dict)):
+        return op, variant
+    raise InvalidSchedule(f"Step {at} must be an op's name and a variant's name, found {brief(step)}.")
 
 
 def buffers_of(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Buffer]:

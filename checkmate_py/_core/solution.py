@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .errors import InvalidSchedule, brief
+from .errors import InvalidSchedule
 from .fields import Fields
-from .files import PathLike, write_data
+from .files import write_data
+from .paths import PathLike
 from .problem import Problem, Step
-from .simulator import simulate
+from .simulator import read_steps, simulate
 
 OPTIMAL = "optimal"
 RESTRICTED = "restricted-optimal"
@@ -56,16 +57,9 @@ def solution_to_data(solution: Solution) -> dict[str, Any]:
     }
 
 
-def steps_from_data(steps: list[Any]) -> tuple[Step, ...]:
-    for at, step in enumerate(steps):
-        if not (isinstance(step, list) and len(step) == 2 and all(isinstance(name, str) for name in step)):
-            raise InvalidSchedule(f"Step {at} must be an op's name and a variant's name, found {brief(step)}.")
-    return tuple((op, variant) for op, variant in steps)
-
-
 def solution_from_data(fields: Fields) -> Solution:
     return Solution(
-        steps=steps_from_data(fields.items("steps")),
+        steps=read_steps(fields.items("steps")),
         budget_bytes=fields.count("budget"),
         peak_bytes=fields.count("peak"),
         time=fields.figure("time"),

@@ -9,12 +9,15 @@ import networkx as nx
 
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
+from .._core.fields import read_names
 from .._core.problem import Problem, Step
 from .._core.schedule import Schedule
+from .._core.simulator import HasSteps, read_steps
 from . import assign
 from .ranges import LiveRange, interference, live_ranges, longest_path_first
 
 _METHODS = ("arena", "greedy", "dp")
+_MOST_BYTES = 2**48
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Sharing:
 
 def share_buffers(
     source: Schedule | Problem | Sequence[tuple[int, int, int]],
-    steps: Sequence[Step] | None = None,
+    steps: Sequence[Step] | HasSteps | None = None,
     *,
     method: str = "arena",
     gradients_only: bool = False,
@@ -57,15 +60,17 @@ def share_buffers(
     method: "arena" gives aligned offsets in one block; "greedy" and "dp" give whole buffers.
     exempt: names of values, ops or modules whose tensors keep memory of their own.
     """
-    if method not in _METHODS:
+    if not isinstance(method, str) or method not in _METHODS:
         raise CheckmateError(f"There is no method {brief(method)}. Choose from: {', '.join(_METHODS)}.")
-    if type(alignment) is not int or alignment < 1:
+    if type(alignment) is not int or not 0 < alignment < _MOST_BYTES:
         raise CheckmateError(f"The alignment must be a positive number of bytes, found {brief(alignment)}.")
+    steps = None if steps is None else read_steps(steps)
+    exempt = () if exempt is None else read_names(exempt, "exempt")
     if isinstance(source, Schedule):
         steps = source.steps if steps is None else steps
         source = source.problem
     if isinstance(source, Problem):
-        steps = longest_path_first(source) if steps is None else [(op, variant) for op, variant in steps]
+        steps = longest_path_first(source) if steps is None else steps
         every, apart = live_ranges(source, steps), _kept_apart(source, gradients_only, exempt)
     elif steps or gradients_only or exempt:
         raise CheckmateError("Bare live ranges have no steps, kinds or names. Pass a Schedule or a Problem.")
@@ -93,7 +98,7 @@ def _read_ranges(given: Any) -> list[LiveRange]:
         raise CheckmateError(f"Expected a Schedule, a Problem or a list of live ranges, found {brief(given)}.")
     for item in given:
         whole = isinstance(item, list | tuple) and len(item) >= 3 and all(type(n) is int for n in item[:3])
-        if not (whole and 0 <= item[0] <= item[1] < 10**7 and 0 <= item[2] < 2**48):
+        if not (whole and 0 <= item[0] <= item[1] < 10**7 and 0 <= item[2] < _MOST_BYTES):
             raise CheckmateError(f"A live range is (first step, last step, bytes), in order, found {brief(item)}.")
     return [LiveRange(*item[:3]) for item in given]
 
@@ -105,7 +110,7 @@ def _kept_apart(problem: Problem, gradients_only: bool, exempt: Collection[str])
         if not any(op.kind for op in problem.ops):
             raise CheckmateError("The problem does not say which ops are backward. Give its ops a 'kind'.")
         apart.update(*(values for op, values in made if op.kind not in ("backward", "boundary")))
-    for name in [exempt] if isinstance(exempt, str) else exempt:
+    for name in exempt:
         inside = [values for op, values in made if name == op.name or f"{op.module}.".startswith(f"{name}.")]
         if name not in problem.values and not inside:
             raise CheckmateError(f"Cannot exempt {brief(name)}: it is no value, op or module of the problem.")

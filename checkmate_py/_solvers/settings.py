@@ -1,15 +1,14 @@
 """The options that every entry point passes to the solvers."""
 
-import math
 import numbers
 import os
-from collections.abc import Iterable
+import sys
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 from .._core.errors import CheckmateError, brief
-from .._core.files import check_writable
+from .._core.fields import read_names
+from .._core.paths import check_writable, suffix_of
 from .families import SWITCHES
 
 
@@ -44,24 +43,27 @@ def read_settings(options: dict[str, Any]) -> Settings:
     require("solver", isinstance(given.solver, str), "a name")
     require("backend", isinstance(given.backend, str), "a name")
     require(
-        "time_limit", _is_number(given.time_limit) and 0 < given.time_limit < math.inf, "a positive number of seconds"
+        "time_limit",
+        _is_number(given.time_limit) and 0 < given.time_limit <= sys.float_info.max,
+        "a positive number of seconds",
     )
     require("seed", _is_whole(given.seed, 0), "a whole number, 0 or more")
     require("work", given.work is None or _is_whole(given.work, 1), "a positive number of moves for each op")
     require("margin", _is_number(given.margin) and 0 <= given.margin < 1, "a share from 0 to below 1, such as 0.05")
     require("mem_slots", _is_whole(given.mem_slots, 1) and given.mem_slots <= 100_000, "from 1 to 100,000")
-    without = sorted({name.strip().lower().replace("_", "-") for name in _names(given.without, "without")})
+    without = sorted({name.strip().lower().replace("_", "-") for name in read_names(given.without, "without")})
     for name in without:
         if name not in SWITCHES:
             raise CheckmateError(f"Cannot switch off {brief(name)}. Choose from: {', '.join(SWITCHES)}.")
     path = given.write_model
     if path is not None:
-        require("write_model", Path(str(path)).suffix.lower() in (".lp", ".mps"), "a path that ends in .lp or .mps")
+        is_named = isinstance(path, str | os.PathLike) and suffix_of(path) in (".lp", ".mps")
+        require("write_model", is_named, "a path that ends in .lp or .mps")
         check_writable(path)
     return Settings(
         given.solver, float(given.time_limit), int(given.seed), given.work and int(given.work), float(given.margin),
         tuple(without), given.backend, path and os.fspath(path), int(given.mem_slots),
-        _names(given.common_nodes, "common_nodes"),
+        read_names(given.common_nodes, "common_nodes"),
     )  # fmt: skip
 
 
@@ -71,10 +73,3 @@ def _is_number(value: object) -> bool:
 
 def _is_whole(value: Any, least: int) -> bool:
     return _is_number(value) and isinstance(value, numbers.Integral) and int(value) >= least
-
-
-def _names(value: object, option: str) -> tuple[str, ...]:
-    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
-    if not all(isinstance(name, str) for name in names):
-        raise CheckmateError(f"`{option}` must be a list of names, found {brief(value)}.")
-    return tuple(map(str, names))

@@ -1,21 +1,23 @@
 """Every solver at every budget, on one problem. For a problem file it needs no torch."""
 
+import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import joblib
 
 from .._core import disk_cache
-from .._core.budget import Budget, parse_budget
+from .._core.budget import Budget, is_like_a_percentage, parse_budget, warn_if_like_a_percentage
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
-from .._core.fields import Fields
+from .._core.fields import Fields, read_names
 from .._core.problem import Problem, problem_to_data
 from .._core.progress import progress_bar
+from .._core.schedule import Schedule
 from .._core.solution import Solution, solution_from_data, solution_to_data
 from .._core.version import __version__
-from .._solvers import SOLVERS, Settings, check_settings, eager_cost, eager_peak_bytes, solve_with, warm_up
+from .._solvers import SOLVERS, Settings, check_settings, could_fit, eager_cost, eager_peak_bytes, solve_with, warm_up
 from .table import FAILED, Cell, Comparison
 
 BUDGETS = ("80%", "60%", "45%", "33%")
@@ -38,22 +40,40 @@ def compare(
     measure: also run each schedule, beside eager, per-block checkpointing and torch.compile's budget.
     jobs: how many cores to use, all by default. Finished cells are cached, so a second call resumes.
     """
-    names = list(SOLVERS) if solvers is None else [solvers] if isinstance(solvers, str) else solvers
+    solvers = solver_options.get("solver") if solvers is None else solvers
+    names = tuple(SOLVERS) if solvers is None else read_names(solvers, "solvers")
     every = [check_settings(solver_options | {"solver": name}) for name in dict.fromkeys(names)]
-    asked = [parse_budget(budget) for budget in (budgets if isinstance(budgets, list | tuple) else [budgets])]
+    is_many = isinstance(budgets, Iterable) and not isinstance(budgets, str | bytes | Mapping)
+    asked = [parse_budget(budget) for budget in (budgets if is_many else [budgets])]
     if not every or not asked or any(budget.kind == "auto" for budget in asked):
         raise CheckmateError("compare needs at least one solver, and budgets as bytes, sizes, shares or 'min'.")
     if jobs is not None and (type(jobs) is not int or jobs < 1):
         raise CheckmateError(f"`jobs` must be a positive number of cores, found {brief(jobs)}.")
+    if isinstance(source, str | os.PathLike | Schedule):
+        raise CheckmateError(
+            f"Expected a Problem or a torch.nn.Module, found {brief(source)}. Read a file with "
+            "checkmate_py.load_problem, or pass a schedule's `.problem`."
+        )
     if isinstance(source, Problem):
+        if kwargs or not (args is None or (isinstance(args, tuple | list) and not args)):
+            raise CheckmateError("A problem takes no `args` or `kwargs`. Pass budgets and solvers by their names.")
         if measure:
             raise CheckmateError("A problem has no model to run. Pass the model, or leave out `measure`.")
         problem = source
     else:
         from .contest import Contest
 
+        for budget in asked:
+            warn_if_like_a_percentage(budget)
         contest = Contest(source, args, kwargs, capture)
         problem = contest.problem
+    plain = tuple(int(budget.amount) for budget in asked if budget.kind == "bytes")
+    if len(plain) == len(asked) and is_like_a_percentage(max(plain)) and not could_fit(problem, max(plain)):
+        shares = ", ".join(f"'{nbytes}%'" for nbytes in plain)
+        raise CheckmateError(
+            f"No schedule can fit within {max(plain)} bytes. A plain number is bytes: write {shares} for "
+            f"{'shares' if plain[1:] else 'a share'} of eager's peak, or add a unit, as in '{plain[0]}GiB'."
+        )
     eager, peak_bytes = eager_cost(problem), eager_peak_bytes(problem)
 
     def least() -> int:
@@ -65,7 +85,7 @@ def compare(
     found = dict(_solve_all(problem, wanted, jobs or joblib.cpu_count()))
     results = [_cell(*key, found[key], eager.time) for key in wanted]
     cells = contest.measured(results) if measure else [cell for cell, _ in results]
-    return Comparison(problem.name, peak_bytes, tuple(cells))
+    return Comparison(problem.name, peak_bytes, tuple(cells), plain)
 
 
 _Key = tuple[Settings, int]

@@ -1,6 +1,5 @@
 """Runs a comparison's schedules on the model, beside what PyTorch itself offers."""
 
-import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from .._measure.trainee import Trainee, median_times_s
 from .._planning.search import Options
 from .._torch import private
 from .table import FAILED, Cell
+from .twin import twin
 
 _ROUNDS = 5
 
@@ -51,7 +51,7 @@ class Contest:
         return cells
 
     def _copy(self) -> Trainee:
-        return Trainee(restore(copy.deepcopy(self.model)), *self.call)
+        return twin(Trainee(self.model, *self.call))
 
     def _run(self, cell: Cell, prepare: Callable[[nn.Module], object], eager: Trainee) -> Cell:
         try:

@@ -1,6 +1,5 @@
 """The largest batch that fits a total amount of memory."""
 
-import copy
 import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
@@ -11,15 +10,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.budget import Budget, format_bytes, parse_size
+from .._core.budget import Budget, format_bytes, parse_size, unit_hint
 from .._core.errors import BudgetTooSmall, CheckmateError, OpTooLarge, brief
 from .._core.schedule import LIVE, Schedule
 from .._frontend.api import check_module, optimize, read_call, restore
 from .._frontend.steps import CapturedStep, capture_step
 from .._measure.trainee import Trainee
+from .._planning.refusal import unread_refusals
 from .._planning.search import Options
 from .._torch import private
 from .._torch.device import hardware, is_out_of_memory
+from .faults import fault_of, reason_of
+from .twin import twin
 
 log = logging.getLogger("checkmate_py")
 
@@ -76,41 +78,21 @@ def max_batch(
     solver_options = {"time_limit": _TIME_LIMIT_S} | solver_options
     options = Options.read(1, solver_options, exact, drop_logits=drop_logits, capture=capture)
     model, call, memory_bytes = check_module(model), read_call(model, args, kwargs), parse_size(memory, "the memory")
-    make_optimizer, example = _optimizer(optimizer), Trainee(_twin(model), *call)
-    with example.undone():
+    make_optimizer, example = _optimizer(optimizer), twin(Trainee(model, *call), shares_weights=True)
+    with example.undone(), unread_refusals():
         trial = _Trial(example, memory_bytes, make_optimizer, options)
-        eager_batch = _largest(lambda size: bool(_if_room(trial.eager_fits, size)), 0, precision=0)
-        while eager_batch and not _if_room(trial.total_bytes, eager_batch):
+        attempt = trial.attempt
+        eager_batch = _largest(lambda size: bool(attempt(trial.eager_fits, size)), 0, precision=0)
+        while eager_batch and not attempt(trial.total_bytes, eager_batch):
             eager_batch = int(eager_batch * (1 - _PRECISION))
-        plan = cache(partial(_if_room, trial.plan, max_overhead))
+        plan = cache(partial(attempt, partial(trial.plan, max_overhead)))
         batch = _largest(lambda size: plan(size) is not None, eager_batch, _PRECISION)
         while batch:
-            if (schedule := plan(batch)) and (total := _if_room(trial.total_bytes, batch, schedule)):
+            if (schedule := plan(batch)) and (total := attempt(trial.total_bytes, batch, schedule)):
                 overhead = schedule.time_s / schedule.eager_time_s - 1
                 return BatchLimit(batch, eager_batch, memory_bytes, total, trial.fixed_bytes, overhead, schedule)
             batch = int(batch * (1 - _PRECISION))
-    raise CheckmateError(
-        f"No batch fits in {format_bytes(memory_bytes)} within the overhead. The weights and the optimizer's state "
-        f"take {format_bytes(trial.fixed_bytes)}, and gradients come on top. Allow more memory or more overhead."
-    )
-
-
-def _twin(model: nn.Module) -> nn.Module:
-    """A plain copy on the same weights' memory: a second set would take the room that is being measured."""
-    shared = {id(weight): type(weight)(weight.data, weight.requires_grad) for weight in model.parameters()}
-    return restore(copy.deepcopy(model, shared))
-
-
-def _if_room(attempt: Callable[..., T], *args: Any) -> T | None:
-    """None if the budget or the device runs out."""
-    try:
-        return attempt(*args)
-    except (BudgetTooSmall, OpTooLarge):
-        return None
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return None
+    raise trial.refusal()
 
 
 def _largest(fits: Callable[[int], bool], low: int, precision: float) -> int:
@@ -137,11 +119,17 @@ class _Trial:
     def __init__(self, example: Trainee, memory_bytes: int, optimizer: Callable[..., Any], options: Options) -> None:
         self.example, self.memory_bytes, self.options = example, memory_bytes, options
         self.weights = [weight for weight in example.model.parameters() if weight.requires_grad]
+        if any(tensor.is_nested or tensor.layout != torch.strided for tensor in example.inputs):
+            raise CheckmateError("max_batch cannot repeat a sparse or nested input. Pass a dense or padded one.")
         self.length = next((len(tensor) for tensor in example.inputs if tensor.ndim), 0)
         if not self.weights or not self.length:
             raise CheckmateError("max_batch needs a model with weights to train, and an example batch of tensors.")
-        self.optimizer = optimizer(self.weights, lr=1e-9)
-        self._update()
+        self.fault_at_one, self.was_too_slow = "", False
+        try:
+            self.optimizer = optimizer(self.weights, lr=1e-9)
+            self._update()
+        except (RuntimeError, ValueError) as error:
+            raise CheckmateError(f"The optimizer fails with {reason_of(error)}. Choose another.") from error
         held = [
             *example.model.parameters(),
             *example.model.buffers(),
@@ -169,6 +157,44 @@ class _Trial:
         trainee = Trainee(self.example.model, args, kwargs)
         return trainee, self.memory_bytes - self.fixed_bytes - sum(tensor.nbytes for tensor in trainee.inputs)
 
+    def attempt(self, work: Callable[..., T], batch: int, *args: Any) -> T | None:
+        """None if the budget or the device runs out, or if the model rejects a batch of one, as batch norm does."""
+        try:
+            return work(batch, *args)
+        except (BudgetTooSmall, OpTooLarge):
+            return None
+        except Exception as error:
+            if is_out_of_memory(error) or self._rejects_one(batch):
+                return None
+            raise
+
+    def _rejects_one(self, batch: int) -> bool:
+        """After an error: raises the model's own, if it has one at any other size."""
+        if (fault := fault_of(self._sized(batch)[0])) is None:
+            return False
+        if batch == 1:
+            self.fault_at_one = reason_of(fault)
+            return True
+        if own := fault_of(self.example):
+            raise own from None
+        raise CheckmateError(
+            f"The model fails at a batch of {batch}, with {reason_of(fault)}. max_batch repeats the samples of each "
+            f"input whose first size is {self.length}. Let the model take any batch size, and give an example whose "
+            "batch size is no other input's first size."
+        ) from fault
+
+    def refusal(self) -> CheckmateError:
+        trained = sum(weight.nbytes for weight in self.weights)
+        sentences = (
+            f"No batch fits in {format_bytes(self.memory_bytes)}{' within the overhead' * self.was_too_slow}.",
+            unit_hint(self.memory_bytes, self.fixed_bytes, takes_shares=False),
+            f"The weights and the optimizer's state take {format_bytes(self.fixed_bytes)}, and the gradients "
+            f"{format_bytes(trained)}.",
+            self.fault_at_one and f"The model rejects a batch of 1 ({self.fault_at_one}), and 2 is too many.",
+            f"Allow more memory{' or more overhead' * self.was_too_slow}.",
+        )
+        return CheckmateError(" ".join(filter(None, sentences)))
+
     def eager_fits(self, batch: int) -> bool:
         trainee, room = self._sized(batch)
         return room > 0 and self._step(trainee, replace(self.options, drop_logits=False)).eager_peak_bytes() <= room
@@ -188,7 +214,10 @@ class _Trial:
         step = self._step(trainee, self.options)
         schedule, eager = step.schedule(replace(self.options, budget=Budget("bytes", room))), step.eager()
         allowed_s = eager.forward_s if max_overhead is None else max_overhead * eager.time_s
-        return schedule if schedule.time_s <= eager.time_s + allowed_s or not schedule.recomputed else None
+        if schedule.time_s <= eager.time_s + allowed_s or not schedule.recomputed:
+            return schedule
+        self.was_too_slow = True
+        return None
 
     def total_bytes(self, batch: int, schedule: Schedule | None = None) -> int | None:
         """Measured, or None if it is too much. The optimizer's own step holds the gradients and its temporaries."""

@@ -4,13 +4,12 @@ import base64
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
-from .._core.files import PathLike, write_bytes
 from .._core.names import describe_op
+from .._core.paths import PathLike, suffix_of, write_bytes
 from .._core.schedule import Schedule, summary
 from . import figures
 from .analysis import NO_MODULE, Analysis
@@ -48,8 +47,7 @@ class Report:
         return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>{self._repr_html_()}</body></html>\n'
 
     def save(self, path: PathLike) -> None:
-        if Path(str(path)).suffix.lower() not in (".html", ".htm"):
-            raise CheckmateError(f"A report is a web page. End the name {path} in .html.")
+        check_page_name(path)
         write_bytes(path, self.html().encode(errors="replace"))
 
     def _repr_html_(self) -> str:
@@ -115,6 +113,11 @@ def report(schedule: Schedule) -> Report:
     if not isinstance(schedule, Schedule):
         raise CheckmateError(f"Expected a Schedule, found {brief(schedule)}. Read a file with checkmate_py.load(path).")
     return Report(schedule)
+
+
+def check_page_name(path: PathLike) -> None:
+    if suffix_of(path) not in (".html", ".htm"):
+        raise CheckmateError(f"A report is a web page. End the name {path} in .html.")
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -4,12 +4,11 @@ import csv
 import io
 from dataclasses import astuple, dataclass, fields
 from html import escape
-from pathlib import Path
 from typing import Any
 
-from .._core.budget import format_bytes
+from .._core.budget import format_bytes, unit_hint
 from .._core.errors import CheckmateError
-from .._core.files import PathLike, check_writable, write_bytes
+from .._core.paths import PathLike, check_writable, suffix_of, write_bytes
 from .plotting import MIB, as_bytes, as_text, new_figure
 
 FAILED = "failed"
@@ -38,6 +37,7 @@ class Comparison:
     name: str
     eager_peak_bytes: int
     cells: tuple[Cell, ...]
+    plain_numbers: tuple[int, ...] = ()  # the budgets that were given in bytes
 
     def _rows(self) -> list[list[str]]:
         budgets = sorted({cell.budget_bytes for cell in self.cells if cell.budget_bytes is not None}, reverse=True)
@@ -64,7 +64,10 @@ class Comparison:
     def _notes(self) -> list[str]:
         others = (f"{cell.method}: {self._entry(cell)}" for cell in self.cells if cell.budget_bytes is None)
         failures = (f"{cell.method} failed: {cell.note}" for cell in self.cells if cell.status == FAILED)
-        return [*others, *dict.fromkeys(failures)]
+        met = {cell.budget_bytes for cell in self.cells if cell.peak_bytes is not None}
+        unmet = (cell.budget_bytes or 0 for cell in self.cells if cell.budget_bytes not in met)
+        hints = [unit_hint(nbytes, 0) for nbytes in unmet if nbytes in self.plain_numbers]
+        return [*others, *dict.fromkeys(failures), *filter(None, dict.fromkeys(hints))]
 
     def _title(self) -> str:
         measured = any(cell.measured_time_share is not None for cell in self.cells)
@@ -120,11 +123,12 @@ class Comparison:
     def save(self, path: PathLike) -> None:
         """Write the table as .csv, or the figure as .png, .svg or .pdf."""
         suffix = check_name(path)
-        write_bytes(path, self.csv().encode() if suffix == ".csv" else as_bytes(self.figure(), suffix[1:]))
+        raw = self.csv().encode(errors="replace") if suffix == ".csv" else as_bytes(self.figure(), suffix[1:])
+        write_bytes(path, raw)
 
 
 def check_name(path: PathLike) -> str:
-    suffix = Path(str(path)).suffix.lower()
+    suffix = suffix_of(path)
     if suffix != ".csv" and suffix not in _PICTURES:
         raise CheckmateError(f"Cannot tell the format of {path}. End the name in .csv, {', '.join(_PICTURES)}.")
     check_writable(path)

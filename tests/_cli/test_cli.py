@@ -8,7 +8,7 @@ import pytest
 from graphs import chain, chain_data
 
 import checkmate_py as cm
-from checkmate_py._cli.main import main
+from checkmate_py._cli.main import _parser, main
 from checkmate_py._cli.shapes import parse_input
 from checkmate_py._graph import runtime
 
@@ -111,6 +111,17 @@ def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
         ("export torchvision:none --input 4x16 -o old.json", "Unknown model"),
         ("export resnet50 --input 4x16 -o old.json", "torchvision:NAME"),
         ("run my_nets.py:bare chain.json", "right file"),
+        ("export my_nets.py:bare --input 4x15 -o old.json", "fails on these inputs, with RuntimeError"),
+        (
+            "max-batch my_nets.py:bare --input 4x15 --memory 1MiB -o old.json",
+            "fails on these inputs, with RuntimeError",
+        ),
+        ("compare my_nets.py:bare --input 4x15", "fails on these inputs, with RuntimeError"),
+        ("solve my_nets.py:bare --input 1,024x16 --budget 50% -o old.json", "not 1,024"),
+        ("solve-problem chain.json --budget 60 -o old.json", "write '60%'"),
+        ("solve-problem chain.json --budget 1,5GB -o old.json", "decimals with a point"),
+        ("compare chain.json --budgets 90 60 45", "write '90%', '60%', '45%'"),
+        (f"compare {'x' * 300}", "Cannot read the model"),
     ],
 )
 def test_a_refusal_exits_2_and_leaves_the_output_whole(cli, tmp_path, line, fault):
@@ -118,6 +129,20 @@ def test_a_refusal_exits_2_and_leaves_the_output_whole(cli, tmp_path, line, faul
     code, output = cli(line)
     assert (code, fault in output, "Traceback" in output) == (2, True, False), output
     assert (tmp_path / "old.json").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "text", ["1,5GB", "62,5%", "90,60,45%", "50%,1,5g", "1,500MB", "1,500.5MB", "0,4", "600,000", "1,000,000,2GB"]
+)
+def test_a_comma_that_may_be_part_of_a_budget_is_refused(cli, text):
+    code, output = cli(f"compare chain.json --budgets 80% {text}")
+    assert (code, f"the comma in '{text}'" in output) == (2, True)
+
+
+@pytest.mark.parametrize("text", ["90%,60%", "90%,500", "1.5GB,2GB", "0.9,0.6", "600,1200", "600000000,1GB", "9MB,min"])
+def test_a_comma_separates_budgets(text):
+    for typed in ([text], text.replace(",", ", ").split()):
+        assert _parser().parse_args(["compare", "p.json", "--budgets", *typed]).budgets == text.split(",")
 
 
 @pytest.mark.parametrize("text", ["16x3x224x224", "16,3,224,224", "(16, 3, 224, 224)", "16X3X224X224:float"])

@@ -27,6 +27,12 @@ def test_a_budget_that_cannot_be_read_is_refused(typed):
         parse_budget(typed)
 
 
+@pytest.mark.parametrize(("typed", "advice"), [(60.0, "'60%'"), ("62.5", "'62.5%'"), ("1,5GB", "with a point")])
+def test_an_ambiguous_budget_is_refused_with_its_cause(typed, advice):
+    with pytest.raises(cm.CheckmateError, match=advice):
+        parse_budget(typed)
+
+
 def test_a_reserve_is_a_size_and_may_be_zero():
     assert [parse_size(size, "it") for size in (0, "0", "2KiB")] == [0, 0, 2048]
     for wrong in ("10%", -1, "min"):

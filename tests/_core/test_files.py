@@ -2,11 +2,15 @@ import dataclasses
 import json
 import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 from graphs import chain, chain_data, problem_data, random_problem, variant
 
 import checkmate_py as cm
+from checkmate_py._core import files
+from checkmate_py._core.problem import problem_from_data
 from checkmate_py._core.schedule import InputSpec
 
 
@@ -107,6 +111,59 @@ def test_files_past_the_limits_are_refused(tmp_path):
         cm.load(tmp_path / "big.json")
 
 
+@pytest.mark.parametrize("name", ["p.json", "p.pkl"])
+def test_a_file_of_empty_objects_is_refused_and_the_densest_real_one_is_read(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(files, "MAX_CONTAINERS", 1000)
+    monkeypatch.setattr(files, "_CHUNK", 777)
+    problem = problem_from_data(problem_data({}, [], [{"name": "", "variants": [variant("", [], [])]}]))
+    problem = dataclasses.replace(problem, name='\\"' + "[" * 5000 + "\\")
+    solution = cm.Solution((("", ""),) * 5000, 1, 0, 5000.0, "feasible", 0.0, "auto")
+    dense = cm.Schedule(problem, solution, "f", "w", "cpu", (), False, 0, 0, 1.0)
+    dense.save(path := tmp_path / name)
+    assert cm.load(path) == dense
+    for empty in (dict, list):
+        files.write_data(path, chain_data(1) | {"name": problem.name[-2:], "ops": [empty() for _ in range(5000)]})
+        assert "over 1,000 lists and objects" in refusal(cm.load_problem, path, path.read_bytes())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/fd")
+def test_a_pipe_is_read_up_to_the_limit(monkeypatch):
+    def load(raw):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "wb") as file:
+                file.write(raw)
+            return cm.load_problem(f"/dev/fd/{reading}")
+
+    raw = json.dumps(chain_data(60)).encode()
+    assert load(raw) == chain(60)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", len(raw) - 1)
+    with pytest.raises(cm.CheckmateError, match="larger than the limit"):
+        load(raw)
+
+
+CAPPED = """
+import resource, sys, psutil
+from checkmate_py import CheckmateError, load_problem
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 200 * 2**20,) * 2)
+for path in sys.argv[1:]:
+    try:
+        print(load_problem(path))
+    except CheckmateError as error:
+        print(error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
+def test_a_file_that_would_fill_the_memory_is_refused(tmp_path):
+    (tmp_path / "empty.json").write_text("[" + "{}," * 8_000_000 + "{}]")
+    (tmp_path / "lists.json").write_text("[" + '["ab"],' * 3_000_000 + "[]]")
+    chain(2).save(tmp_path / "small.json")
+    done = subprocess.run([sys.executable, "-c", CAPPED, *sorted(tmp_path.iterdir())], capture_output=True, text=True)
+    first, second, third = done.stdout.splitlines()
+    assert "4,000,000 lists and objects" in first and "does not fit in the memory" in second and "4 ops" in third
+
+
 def one_op(**fields):
     return problem_data({"a": 1, "b": 2}, [], [{"name": "op", "variants": [variant("v", [], "a") | fields]}])
 
@@ -183,3 +240,13 @@ def test_missing_files_and_unknown_endings_are_refused(schedule, tmp_path):
         cm.load(tmp_path / "none.pkl")
     with pytest.raises(cm.CheckmateError, match=r"\.pkl or \.json"):
         schedule.save(tmp_path / "s.txt")
+
+
+@pytest.mark.parametrize(
+    "path", [3, None, b"s.json", "", "a\0.json", "\ud800.json", "x" * 300 + ".json", "~none9/s.json"]
+)
+def test_what_is_no_path_is_refused(schedule, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for use in (cm.load, cm.load_problem, schedule.save, schedule.problem.save, schedule.solution.save):
+        with pytest.raises(cm.CheckmateError):
+            use(path)

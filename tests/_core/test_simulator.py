@@ -1,5 +1,5 @@
 import pytest
-from graphs import problem_data, variant
+from graphs import chain, problem_data, variant
 
 import checkmate_py as cm
 from checkmate_py._core.problem import problem_from_data
@@ -56,3 +56,19 @@ def test_a_result_must_not_be_overwritten():
     problem = cm.Problem("", PROBLEM.values, ("a",), PROBLEM.ops)
     with pytest.raises(cm.CheckmateError, match="result 'a'"):
         cm.simulate(problem, steps("make:slow grad:a act:over"))
+
+
+def test_a_solution_or_a_schedule_stands_for_its_steps():
+    problem = chain(6)
+    solution = cm.solve(problem, 400, time_limit=0.1)
+    schedule = cm.Schedule(problem, solution, "f", "w", "cpu", (), False, 0, 700, 12.0)
+    assert cm.simulate(problem, solution) == cm.simulate(problem, schedule) == cm.simulate(problem, solution.steps)
+    assert cm.share_buffers(problem, solution).steps == solution.steps
+    with pytest.raises(cm.CheckmateError, match=r"schedule's `\.problem`"):
+        cm.simulate(schedule, solution)
+
+
+@pytest.mark.parametrize("steps", [None, 3, "steps.json", {"steps": []}, [3], ["ab"], [("f0",)], [([], [])], chain(1)])
+def test_what_is_no_list_of_steps_is_refused(steps):
+    with pytest.raises(cm.CheckmateError, match=r"Expected a Solution|Step 0 must be"):
+        cm.simulate(chain(1), steps)

@@ -4,15 +4,18 @@ import csv
 import dataclasses
 import io
 import os
+import re
 import shutil
 import subprocess
+import threading
 from html.parser import HTMLParser
 
 import pytest
 import torch
 from checks import QUICK, memory_of
 from graphs import chain
-from models import Scored, convnet, images, perceptron, table
+from models import Lambda, Scored, convnet, images, perceptron, table
+from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._cli.main import main
@@ -78,7 +81,9 @@ def test_blocks_are_those_that_a_person_would_pick():
 def schedule():
     model = Scored(convnet(4, 0.1))
     found = cm.plan(model, images(), budget="min", time_limit=QUICK)
-    ops = tuple(dataclasses.replace(op, module=f"{op.module}{HOSTILE}") for op in found.problem.ops)
+    ops = tuple(
+        dataclasses.replace(op, module=f"{op.module}{HOSTILE}", line=f"net.py:7{HOSTILE}") for op in found.problem.ops
+    )
     return dataclasses.replace(found, problem=dataclasses.replace(found.problem, name=HOSTILE, ops=ops))
 
 
@@ -113,6 +118,12 @@ def test_the_page_is_self_contained_and_names_stay_text(schedule):
         assert all(attributes.get("src", "data:").startswith("data:") for _, attributes in page.tags)
     assert all(words in Page(cm.report(schedule).html()).text for words in ("net.1", "The peak of", "leanest variant"))
     assert len(cm.report(schedule).matrix_figure().axes) == 2
+
+
+def test_the_page_names_modules_and_lines_and_no_numbered_ops(schedule):
+    text = Page(cm.report(schedule).html()).text
+    assert re.search(r"The peak of .*: \S+ in net\.\d.*net\.py:7", text)
+    assert not [op.name for op in schedule.problem.ops if op.name in text]
 
 
 CHROMIUM = shutil.which(os.environ.get("CHROMIUM", "chromium"))
@@ -151,6 +162,50 @@ def test_the_largest_batch_fits_with_the_optimizer_and_beats_eagers():
     assert total(cm.optimize(model, schedule=limit.schedule), limit.batch) <= memory
 
 
+def largest(model, memory_bytes, **options):
+    return cm.max_batch(model, table(4), memory=memory_bytes, optimizer="sgd", time_limit=0.05, **options)
+
+
+@pytest.mark.parametrize("capture", ["auto", "trace", "live"])
+def test_batch_norm_makes_two_the_least_batch(capture):
+    model = Scored(nn.Sequential(nn.Linear(16, 1024), nn.BatchNorm1d(1024)))
+    with pytest.raises(cm.CheckmateError, match=r"No batch fits.*rejects a batch of 1 \(ValueError: Expected more"):
+        largest(model, 150 * 2**10, capture=capture)
+
+
+def test_the_largest_batch_where_eager_fits_none_and_one_is_rejected():
+    layers = [nn.Sequential(nn.Tanh(), nn.Sigmoid()) for _ in range(12)]
+    widen = Lambda(lambda _, x: x.repeat(1, 256))
+    model = Scored(nn.Sequential(nn.BatchNorm1d(16), widen, *layers))
+    limit = largest(model, 400 * 2**10, max_overhead=99)
+    assert limit.eager_batch == 0 and limit.batch >= 2 and limit.measured_bytes <= 400 * 2**10
+
+
+def test_a_lazy_model_gets_the_answer_of_the_built_one_and_stays_lazy():
+    model, state = Scored(nn.Sequential(nn.LazyLinear(64), nn.LazyBatchNorm1d())), torch.get_rng_state()
+    limit = cm.max_batch(model, torch.ones(4, 16), memory="40KiB", optimizer="sgd", time_limit=0.05)
+    assert all(map(nn.parameter.is_lazy, model.parameters())) and torch.equal(state, torch.get_rng_state())
+    model(table(4))
+    built = largest(model, 40 * 2**10)
+    assert (limit.eager_batch, limit.fixed_bytes) == (built.eager_batch, built.fixed_bytes)
+    cm.optimize(model, schedule=limit.schedule)(table(limit.batch)).backward()
+
+
+def test_an_example_that_fails_in_eager_gives_eagers_error():
+    with pytest.raises(RuntimeError, match=r"4x16 and 15x4"):
+        largest(nn.Linear(15, 4), 2**20)
+
+
+def only_four():
+    return Lambda(lambda self, x: self.net(x.view(4, 16)), net=perceptron(1))
+
+
+def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
+    found = cm.compare(chain(4, size=20), budgets=range(50, 90, 30), solver="rotor", jobs=1)
+    assert [(cell.method, cell.status == "infeasible") for cell in found.cells] == [("rotor", True), ("rotor", False)]
+    assert "write '50%'" in str(found) and "'80%'" not in str(found)
+
+
 @pytest.mark.parametrize(
     ("call", "fault"),
     [
@@ -158,9 +213,23 @@ def test_the_largest_batch_fits_with_the_optimizer_and_beats_eagers():
         (lambda: cm.compare(chain(2), solvers=["best"]), "no solver"),
         (lambda: cm.compare(chain(2), budgets=[]), "at least one"),
         (lambda: cm.compare("problem.json"), "torch.nn.Module"),
+        (lambda: cm.compare(chain(2), solvers=3), "list of names"),
+        (lambda: cm.compare(chain(2), solvers=[["auto"]]), "list of names"),
+        (lambda: cm.compare(chain(2), budgets=None), "Cannot read the budget"),
+        (lambda: cm.compare(chain(2), budgets=[90, 60]), "write '90%', '60%'"),
+        (lambda: cm.compare(chain(2), ["50%"]), "takes no `args`"),
+        (lambda: cm.share_buffers(chain(2), exempt=3), "list of names"),
+        (lambda: cm.share_buffers(chain(2), 3), "list of steps"),
+        (lambda: cm.solve(chain(2), 400, time_limit=10**400), "number of seconds"),
         (lambda: cm.report("s.pkl"), "Expected a Schedule"),
         (lambda: cm.max_batch(perceptron(1), table(), memory="1GiB", optimizer="eve"), "no optimizer 'eve'"),
         (lambda: cm.max_batch(perceptron(1), table(), memory="1KiB"), "No batch fits"),
+        (lambda: cm.max_batch(perceptron(1), table(), memory=16), "write '16GiB'"),
+        (lambda: cm.max_batch(perceptron(1).to("meta"), table(), memory="1GiB"), "meta device"),
+        (lambda: cm.max_batch(perceptron(1), table(device="meta"), memory="1GiB"), "meta device"),
+        (lambda: cm.max_batch(perceptron(1), table().to_sparse(), memory="1GiB"), "sparse or nested"),
+        (lambda: cm.max_batch(only_four(), table(4), memory="1GiB"), "fails at a batch of 2, with RuntimeError"),
+        (lambda: cm.max_batch(Lambda(None, lock=threading.Lock()), table(), memory="1GiB"), "deepcopy fails"),
     ],
 )
 def test_bad_input_is_refused(call, fault):

@@ -18,7 +18,7 @@ from typing import Any
 
 import pulp
 
-from ..._core.files import write_bytes
+from ..._core.paths import write_bytes
 from ..numbered import NOTHING, NumberedProblem, Plan
 from ..task import Clock
 from . import backends

@@ -1,0 +1,39 @@
+"""Tells a model's own failure from one of ours."""
+
+import contextlib
+from collections.abc import Iterator
+
+from .._core.errors import CheckmateError
+from .._frontend.api import restore
+from .._measure.trainee import Trainee
+from .._torch.device import is_out_of_memory
+
+
+@contextlib.contextmanager
+def own_faults_named(trainee: Trainee) -> Iterator[None]:
+    """Makes a refusal of an error that the model has in eager too."""
+    try:
+        yield
+    except CheckmateError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError from error
+        if fault := fault_of(trainee):
+            raise CheckmateError(f"The model fails on these inputs, with {reason_of(fault)}") from fault
+        raise
+
+
+def fault_of(trainee: Trainee) -> Exception | None:
+    """What its step raises in eager. The model is no longer optimized afterwards."""
+    restore(trainee.model)
+    with trainee.undone():
+        try:
+            trainee.step()
+        except Exception as error:  # the user's code can raise anything
+            return None if is_out_of_memory(error) or isinstance(error, CheckmateError) else error
+    return None
+
+
+def reason_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
