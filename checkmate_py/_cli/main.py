@@ -1,6 +1,7 @@
 """The arguments, and how each kind of failure ends the program."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -79,6 +80,8 @@ def _add_study_flags(compare: argparse.ArgumentParser, max_batch: argparse.Argum
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not lose the result
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser().parse_args(argv)
         module, function, _ = _COMMANDS[options.command]

@@ -1,5 +1,6 @@
 """Typed access to data from a file or a caller, with errors that say where the fault is."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
@@ -88,6 +89,13 @@ def read_names(value: object, option: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise CheckmateError(f"`{option}` must be a list of names, found {brief(value)}.")
     return tuple(map(str, names))
+
+
+def read_flag(value: Any, option: str) -> bool:
+    with contextlib.suppress(TypeError):
+        if value in {True, False, None}:
+            return bool(value)
+    raise CheckmateError(f"`{option}` must be True or False, found {brief(value)}.")
 
 
 def read_as(path: PathLike, parse: Callable[[Any], T]) -> T:

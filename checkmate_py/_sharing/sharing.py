@@ -9,7 +9,7 @@ import networkx as nx
 
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
-from .._core.fields import read_names
+from .._core.fields import read_flag, read_names
 from .._core.problem import Problem, Step
 from .._core.schedule import Schedule
 from .._core.simulator import HasSteps, read_steps
@@ -64,6 +64,7 @@ def share_buffers(
         raise CheckmateError(f"There is no method {brief(method)}. Choose from: {', '.join(_METHODS)}.")
     if type(alignment) is not int or not 0 < alignment < _MOST_BYTES:
         raise CheckmateError(f"The alignment must be a positive number of bytes, found {brief(alignment)}.")
+    gradients_only = read_flag(gradients_only, "gradients_only")
     steps = None if steps is None else read_steps(steps)
     exempt = () if exempt is None else read_names(exempt, "exempt")
     if isinstance(source, Schedule):

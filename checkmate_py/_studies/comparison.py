@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import joblib
 from .._core import disk_cache
 from .._core.budget import Budget, is_like_a_percentage, parse_budget, warn_if_like_a_percentage
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
-from .._core.fields import Fields, read_names
+from .._core.fields import Fields, read_flag, read_names
 from .._core.problem import Problem, problem_to_data
 from .._core.progress import progress_bar
 from .._core.schedule import Schedule
@@ -40,6 +40,7 @@ def compare(
     measure: also run each schedule, beside eager, per-block checkpointing and torch.compile's budget.
     jobs: how many cores to use, all by default. Finished cells are cached, so a second call resumes.
     """
+    measure = read_flag(measure, "measure")
     solvers = solver_options.get("solver") if solvers is None else solvers
     names = tuple(SOLVERS) if solvers is None else read_names(solvers, "solvers")
     every = [check_settings(solver_options | {"solver": name}) for name in dict.fromkeys(names)]
@@ -55,7 +56,7 @@ def compare(
             "checkmate_py.load_problem, or pass a schedule's `.problem`."
         )
     if isinstance(source, Problem):
-        if kwargs or not (args is None or (isinstance(args, tuple | list) and not args)):
+        if any(each is not None and (not isinstance(each, Sized) or len(each)) for each in (args, kwargs)):
             raise CheckmateError("A problem takes no `args` or `kwargs`. Pass budgets and solvers by their names.")
         if measure:
             raise CheckmateError("A problem has no model to run. Pass the model, or leave out `measure`.")

@@ -1,3 +1,4 @@
+import io
 import json
 import signal
 import subprocess
@@ -143,6 +144,13 @@ def test_a_comma_that_may_be_part_of_a_budget_is_refused(cli, text):
 def test_a_comma_separates_budgets(text):
     for typed in ([text], text.replace(",", ", ").split()):
         assert _parser().parse_args(["compare", "p.json", "--budgets", *typed]).budgets == text.split(",")
+
+
+def test_a_name_that_the_terminal_cannot_show_loses_no_result(cli, tmp_path, monkeypatch):
+    (tmp_path / "chain.json").rename("größe.json")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert cli("compare größe.json --budgets 600 --solvers rotor --jobs 1 -o t.csv")[0] == 0
+    assert "größe,rotor,600" in (tmp_path / "t.csv").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("text", ["16x3x224x224", "16,3,224,224", "(16, 3, 224, 224)", "16X3X224X224:float"])

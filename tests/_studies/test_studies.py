@@ -219,6 +219,8 @@ def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
         (lambda: cm.compare(chain(2), budgets=[90, 60]), "write '90%', '60%'"),
         (lambda: cm.compare(chain(2), ["50%"]), "takes no `args`"),
         (lambda: cm.share_buffers(chain(2), exempt=3), "list of names"),
+        (lambda: cm.compare(chain(2), measure="no"), "True or False"),
+        (lambda: cm.share_buffers(chain(2), gradients_only=[1]), "True or False"),
         (lambda: cm.share_buffers(chain(2), 3), "list of steps"),
         (lambda: cm.solve(chain(2), 400, time_limit=10**400), "number of seconds"),
         (lambda: cm.report("s.pkl"), "Expected a Schedule"),
