@@ -10,11 +10,18 @@ NEW_GRADIENTS, OUTPUTS = "the new gradients", "the model's outputs and their gra
 
 _COUNT = re.compile(r"_\d+(?=\.|$)")
 _MOST_LISTED = 3
+# How the tracer reached a model that a function calls. Stored schedules are matched by these paths, so they stay.
+_WAY_TO_THE_MODEL = re.compile(r"^(?:.*\b__closure__\.\d+\.cell_contents|__import_\w+)\.?")
 
 
 def short_name(op_name: str) -> str:
     """`convolution_backward.input` for `convolution_backward_12.input`. A live op's name begins with its module."""
     return _COUNT.sub("", op_name.rpartition("/")[2])
+
+
+def module_name(path: str) -> str:
+    """As in the model's `named_modules`."""
+    return _WAY_TO_THE_MODEL.sub("", path)
 
 
 def what_runs(op: Op) -> str:
@@ -27,11 +34,11 @@ def what_runs(op: Op) -> str:
 def describe_op(op: Op) -> str:
     """Such as `mm in layers.3.mlp.up_proj (backward, modeling_llama.py:184)`."""
     details = ", ".join(filter(None, (op.kind if op.kind in ("forward", "backward") else "", op.line)))
-    return _located(op) + (f" ({details})" if details else "")
+    return what_runs(op) + _inside(op) + (f" ({details})" if details else "")
 
 
-def _located(op: Op) -> str:
-    return f"{what_runs(op)} in {op.module}" if op.module else what_runs(op)
+def _inside(op: Op) -> str:
+    return f" in {name}" if (name := module_name(op.module)) else ""
 
 
 class Names:
@@ -88,7 +95,7 @@ class Names:
 
     def _part(self, values: list[str]) -> str:
         op, size = self.origin(values[0]), format_bytes(self.bytes_of(values))
-        where = f" in {op.module}" if op.module else f" at {op.line}" if op.line else ""
+        where = _inside(op) or (op.line and f" at {op.line}")
         if group := self.group_of(values[0]):
             return f"{group} ({size}{where and ', the largest made'}{where})"
         return f"{self.value(values[0])}{where} ({size})"

@@ -10,6 +10,7 @@ import networkx as nx
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
 from .._core.fields import read_flag, read_names
+from .._core.names import module_name
 from .._core.problem import Problem, Step
 from .._core.schedule import Schedule
 from .._core.simulator import HasSteps, read_steps
@@ -112,8 +113,12 @@ def _kept_apart(problem: Problem, gradients_only: bool, exempt: Collection[str])
             raise CheckmateError("The problem does not say which ops are backward. Give its ops a 'kind'.")
         apart.update(*(values for op, values in made if op.kind not in ("backward", "boundary")))
     for name in exempt:
-        inside = [values for op, values in made if name == op.name or f"{op.module}.".startswith(f"{name}.")]
+        inside = [values for op, values in made if name == op.name or _is_within(op.module, name)]
         if name not in problem.values and not inside:
             raise CheckmateError(f"Cannot exempt {brief(name)}: it is no value, op or module of the problem.")
         apart.update(*([{name}] if name in problem.values else inside))
     return apart
+
+
+def _is_within(module: str, outer: str) -> bool:
+    return any(f"{path}.".startswith(f"{outer}.") for path in (module, module_name(module)))

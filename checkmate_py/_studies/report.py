@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError, brief
-from .._core.names import describe_op
+from .._core.names import describe_op, module_name
 from .._core.paths import PathLike, suffix_of, write_bytes
 from .._core.schedule import Schedule, summary
 from . import figures
@@ -66,7 +66,7 @@ class Report:
         rows = []
         for value in values[:_MOST_HELD]:
             op, size = analysis.names.origin(value), format_bytes(analysis.sizes[value])
-            rows.append((op.module or NO_MODULE, op.line, analysis.names.value(value), analysis.kind_of(value), size))
+            rows.append((_module(op.module), op.line, analysis.names.value(value), analysis.kind_of(value), size))
         if rest:
             rows.append((f"{len(rest)} smaller ones", "", "", "", format_bytes(analysis.names.bytes_of(rest))))
         rows.append(("", "", "", "workspace", format_bytes(workspace)))
@@ -101,7 +101,7 @@ class Report:
             return ", ".join(name if count == 1 else f"{name} ({count}x)" for name, count in counts.items())
 
         rows = (
-            (name, row.line, *(format_bytes(n) if n else "" for n in (row.kept_bytes, row.packed_bytes)),
+            (_module(name), row.line, *(format_bytes(n) if n else "" for n in (row.kept_bytes, row.packed_bytes)),
              *map(listed, (row.recomputed, row.in_place, row.algorithms)))
             for name, row in self._analysis.modules().items()
         )  # fmt: skip
@@ -118,6 +118,10 @@ def report(schedule: Schedule) -> Report:
 def check_page_name(path: PathLike) -> None:
     if suffix_of(path) not in (".html", ".htm"):
         raise CheckmateError(f"A report is a web page. End the name {path} in .html.")
+
+
+def _module(path: str) -> str:
+    return module_name(path) or NO_MODULE
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -53,6 +53,16 @@ def test_large_logits():
     assert fits(Language("loss"), tokens(), 7 * 2**20, capture="live")
 
 
+def test_modules_keep_their_names_behind_a_function():
+    model, x = Language("both"), tokens()
+    schedule = cm.plan(model, x, budget="min", time_limit=QUICK, drop_logits=True)
+    page = cm.report(schedule).html()
+    assert "<td>embed</td>" in page and "cell_contents" not in page
+    assert len(cm.share_buffers(schedule, exempt="embed").ranges) < len(cm.share_buffers(schedule).ranges)
+    text = refusal(lambda x: model(x)["logits"], x, 2**20)
+    assert re.search(r"in (model\.)?lm_head", text) and "cell_contents" not in text
+
+
 def test_exact_is_blamed_only_where_it_is_the_cause():
     assert "leave out `exact` (it then fits)" in refusal(Language("loss"), tokens(), 2**20, exact=True)
     assert "exact" not in refusal(Language("loss"), tokens(), 2**20, exact=True, capture="live")
