@@ -1,8 +1,9 @@
 """Real architectures, each at a budget halfway between "min" and eager's peak.
 
-    python benchmarks/breadth.py [NAME ...]
+    python benchmarks/breadth.py [NAME ...] [--seeds N]
 
 Weights are random. Inputs are small, and the transformers are narrow and two layers deep, to suit a small CPU.
+Each model is planned once, and verified with the weights and inputs of each seed.
 """
 
 import argparse
@@ -100,30 +101,43 @@ MODELS: dict[str, Callable[[], Trainee]] = {
 }
 
 
-def run(name: str, time_limit: float) -> bool:
-    torch.manual_seed(0)
-    trainee, start = MODELS[name](), time.perf_counter()
-    model, call = trainee.model.train(), (trainee.args, trainee.kwargs)
+def drawn(name: str, seed: int) -> Trainee:
+    torch.manual_seed(seed)
+    return MODELS[name]()
+
+
+def run(name: str, time_limit: float, seeds: int) -> bool:
+    trainee, start = drawn(name, 0), time.perf_counter()
+    model, verdicts = trainee.model.train(), []
     eager = trainee.peak_bytes()
     try:
-        least = cm.plan(model, *call, budget="min", time_limit=0.1).budget_bytes
-        verdict = cm.verify(cm.optimize(model, (least + eager) // 2, time_limit=time_limit), *call)
+        least = cm.plan(model, trainee.args, trainee.kwargs, budget="min", time_limit=0.1).budget_bytes
+        cm.optimize(model, (least + eager) // 2, time_limit=time_limit)
+        for seed in range(seeds):
+            other = drawn(name, seed) if seed else trainee
+            model.load_state_dict(other.model.state_dict())
+            verdicts.append(cm.verify(model, other.args, other.kwargs))
     except cm.CheckmateError as refusal:
         print(f"{name:21}refused: {refusal}", flush=True)
         return False
-    figures = (nbytes / eager for nbytes in (least, (least + eager) / 2, verdict.peak_bytes))
+    figures = (nbytes / eager for nbytes in (least, (least + eager) / 2, max(v.peak_bytes for v in verdicts)))
     shares = "min x{:.2f}  budget x{:.2f}  measured x{:.2f}".format(*figures)
-    outcome = f"drift {verdict.drift:.2f}  {'works' if verdict else f'FAULT {verdict.worst}'}"
-    print(
-        f"{name:21}eager {format_bytes(eager):>10}  {shares}  {outcome}  {time.perf_counter() - start:.0f} s",
-        flush=True,
-    )
-    return verdict.ok
+    faults = [f"FAULT at seed {seed}: {v.worst if v.drift > 1 else 'peak'}" for seed, v in enumerate(verdicts) if not v]
+    outcome = f"drift {max(v.drift for v in verdicts):.2f}  {', '.join(faults) or 'works'}"
+    capture, seconds = cm.schedules(model)[-1].capture, time.perf_counter() - start
+    print(f"{name:21}{capture:7}eager {format_bytes(eager):>10}  {shares}  {outcome}  {seconds:.0f} s", flush=True)
+    return not faults
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--time-limit", type=float, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
-    print(f"{sum(run(name, options.time_limit) for name in options.names)} of {len(options.names)} work")
+    if unknown := [name for name in options.names if name not in MODELS]:
+        parser.error(f"there is no model {', '.join(unknown)}. Choose from {', '.join(MODELS)}.")
+    if options.seeds < 1:
+        parser.error(f"--seeds must be at least 1, found {options.seeds}.")
+    working = sum(run(name, options.time_limit, options.seeds) for name in options.names)
+    print(f"{working} of {len(options.names)} work")

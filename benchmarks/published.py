@@ -34,9 +34,15 @@ def main() -> None:
     parser.add_argument("--labels", nargs="+")
     parser.add_argument("--time-limit", type=float, default=30)
     options = parser.parse_args()
+    graphs = json.loads((options.folder / "cases.json").read_text())
+    if unknown := [name for name in options.names or [] if name not in graphs]:
+        parser.error(f"--names: cases.json has no {', '.join(unknown)}. It has {', '.join(graphs)}.")
+    labels = dict.fromkeys(case["label"] for name in options.names or graphs for case in graphs[name])
+    if unknown := [label for label in options.labels or [] if label not in labels]:
+        parser.error(f"--labels: those graphs have no {', '.join(unknown)}. They have {', '.join(labels)}.")
     cases = [
         (name, case)
-        for name, listed in json.loads((options.folder / "cases.json").read_text()).items()
+        for name, listed in graphs.items()
         for case in listed
         if name in (options.names or [name]) and case["label"] in (options.labels or [case["label"]])
     ]

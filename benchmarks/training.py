@@ -128,10 +128,10 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)
         start = time.perf_counter()
-        drifts[contender], worst = reference.drift(trainee.outcome())
-        notes[contender] = (
-            f"first step {time.perf_counter() - start:3.0f} s, {describe_drift(drifts[contender], worst)}"
-        )
+        outcome, first_s = trainee.outcome(), time.perf_counter() - start
+        is_compiled = contender.partition(":")[0] in COMPILERS  # steering would make it run as eager
+        drifts[contender], worst = reference.drift(outcome, None if is_compiled else trainee)
+        notes[contender] = f"first step {first_s:3.0f} s, {describe_drift(drifts[contender], worst)}"
         peaks[contender] = highest_peak(trainee, draws)
     times = median_times_s({c: seeded(trainee) for c, trainee in trainees.items()}, options.rounds, eager.device)
     sound = True

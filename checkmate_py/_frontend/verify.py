@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ class Verdict:
 
 
 def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mapping[str, Any] | None = None) -> Verdict:
-    """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generator with eager's.
+    """Measure an optimized model's peak, and compare its outputs, gradients, buffers and generators with eager's.
 
     The model, its gradients, the inputs and the generators are left as they were.
     """
@@ -74,7 +75,7 @@ def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mappin
     is_whole = forwards[0].module is module
     if isinstance(module, Function):
         module = _WithParts(module, *parts_of(module, call))
-    trainee = Trainee(module, *call)
+    trainee = Trainee(module, *call, any(forward.planner.options.drop_logits for forward in forwards))
     ours = trainee.outcome()
     for engine in engines(module):
         engine.release()  # so that what it keeps between steps is counted
@@ -84,12 +85,12 @@ def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mappin
     try:
         with as_eager(module):
             eager_peak_bytes = trainee.peak_bytes()
-            reference = Reference(trainee)
+        drift, worst = Reference(trainee, partial(as_eager, module)).drift(ours, trainee)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         return Verdict(peak_bytes, budget_bytes)
-    return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, *reference.drift(ours))
+    return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, drift, worst)
 
 
 class _WithParts(nn.Module):

@@ -1,13 +1,17 @@
 import copy
 import random
+import tempfile
 
+import numpy
 import pytest
 import torch
+import transformers
 from checks import QUICK, assert_same, optimized, peak_of
 from models import Lambda, Scored, convnet, images, perceptron, table
 from torch import nn
 
 import checkmate_py as cm
+from checkmate_py._frontend.planned import planned_forwards
 from checkmate_py._graph import runtime
 
 
@@ -42,6 +46,69 @@ def test_everything_is_left_as_it_was():
     before = state()
     assert cm.verify(model, (x,), {"gain": gain})
     assert_same(state(), before, 0)
+
+
+def test_weights_that_forward_rebinds_and_the_models_own_generators_are_left_as_they_were():
+    def forward(self, x):
+        self.net.weight.data = self.net.weight.data.clamp(-0.1, 0.1)
+        return self.net(x) * self.python.random() * self.modern.random() * self.legacy.rand() * numpy.random.rand()
+
+    own = {"python": random.Random(0), "modern": numpy.random.default_rng(0), "legacy": numpy.random.RandomState(0)}
+    model = optimized(Lambda(forward, net=nn.Linear(16, 16), **own), "200%", capture="live")
+    weight, shared = model.net.weight.detach().clone(), copy.deepcopy(numpy.random.mtrand._rand)
+    assert cm.verify(model, table()).drift == 0
+    assert torch.equal(model.net.weight, weight) and numpy.random.rand() == shared.rand()
+    assert [getattr(model, name).random() for name in own] == [generator.random() for generator in own.values()]
+
+
+def is_planned(model):
+    return not planned_forwards(model)[0].is_bypassed
+
+
+@pytest.mark.parametrize(
+    ("slip", "worst"),
+    [
+        (lambda model, x: random.random(), "Python's generator"),
+        (lambda model, x: numpy.random.rand(), "NumPy's generator"),
+        (lambda model, x: torch.rand(1), "the cpu generator"),
+        (lambda model, x: model.own.random(), "generator own"),
+        (lambda model, x: x.data.neg_(), "value of input 0"),
+        (lambda model, x: model.unused.data.add_(1), "value of unused"),
+    ],
+)
+def test_a_draw_or_a_write_that_eager_does_not_make_is_a_fault(slip, worst, device):
+    members = {"net": nn.Linear(16, 16), "own": numpy.random.default_rng(0), "unused": nn.Parameter(torch.ones(1))}
+    model = optimized(Lambda(lambda self, x: self.net(x), **members).to(device), "200%", exact=True)
+
+    def hook(_, args):
+        if is_planned(model):
+            slip(model, *args)
+
+    model.register_forward_pre_hook(hook)
+    verdict = cm.verify(model, table(device=device))
+    assert verdict.drift > 1 and verdict.worst == worst
+
+
+def test_dropped_logits_are_not_missed_but_the_loss_is_compared():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **sizes))
+    model, tokens = optimized(llama, drop_logits=True), torch.randint(256, (2, 64))
+    assert cm.verify(model, kwargs={"input_ids": tokens, "labels": tokens})
+    model.register_forward_hook(lambda _, args, output: {"loss": output.loss + is_planned(model)})
+    verdict = cm.verify(model, kwargs={"input_ids": tokens, "labels": tokens})
+    assert not verdict and verdict.worst == "output loss"
+
+
+def test_a_temporary_file_without_room_is_refused_and_nothing_is_lost(monkeypatch, tmp_path):
+    model = optimized(Scored(convnet(1)), "200%")
+    model.net[0].bias.register_hook(lambda gradient: gradient + is_planned(model))
+    before = copy.deepcopy(model.state_dict())
+    (tmp_path / "full").touch()
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: (tmp_path / "full").open("rb"))
+    with pytest.raises(cm.CheckmateError, match="TMPDIR"):
+        cm.verify(model, images())
+    assert_same(model.state_dict(), before, 0)
+    assert is_planned(model)
 
 
 def test_rounding_under_autocast_is_no_fault():
