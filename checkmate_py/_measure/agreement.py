@@ -117,7 +117,7 @@ class Reference:
 
     def _noise(self, names: list[str], run: int) -> dict[str, Distance]:
         """How far other roundings move these results of eager's. That is far for a sum whose terms cancel."""
-        noise = {}
+        noise: dict[str, Distance] = {}
         if gradients := _gradients(names):
             # Backward is linear, so a gain changes all its roundings and no decision.
             gain = 1 - (3 + 2 * run) * min(self.ulp, 2**-7)

@@ -88,7 +88,7 @@ class Trail:
                 break
             raw = torch.empty(tensor.nbytes, dtype=torch.uint8, device="cpu")
             self._file.seek(alike[at].offset)
-            self._file.readinto(raw.numpy().data)  # type: ignore[attr-defined]
+            self._file.readinto(raw.numpy().data)
             contents = raw.view(tensor.dtype).view(tensor.shape)
             if (far := distance(tensor.cpu(), contents).whole) < reach:
                 reach, found = far, (far, contents, alike[at])
