@@ -1,23 +1,27 @@
 """Calls a model through Dynamo, which guards each trace and replays the Python side effects of `forward`."""
 
 import contextlib
+import logging
 import random
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
 
 from .._core.errors import CannotTrace, CheckmateError
-from .._torch import private
+from .._torch import private, private_autograd, private_dynamo
 from .._torch.flags import kernel_flags
 from .layer_drop import NeverBelowZero
 from .places import frames_in, place
 from .shortcuts import Checker, WrongGuess, start_guessing, watch_library
 from .trace import Trace
 from .tracer import TraceFailure, trace_step
+from .trust import Doubt, Inspector
+
+log = logging.getLogger("checkmate_py")
 
 T = TypeVar("T")
 
@@ -38,8 +42,10 @@ private.silence_fake_errors(is_capturing)
 
 
 def check_traceable(model: nn.Module) -> None:
-    """Names the way out for two set-ups that would otherwise be refused deep inside PyTorch."""
+    """Names the way out for set-ups that would otherwise be refused deep inside PyTorch."""
     kinds = [{kind.__name__ for kind in type(module).__mro__} for module in model.modules()]
+    if "ScriptModule" in kinds[0]:
+        raise CannotTrace('A TorchScript module cannot be traced. Pass capture="live".', "it is a TorchScript module")
     if any(names & {"FSDPModule", "FullyShardedDataParallel"} for names in kinds[1:]):
         holds = "holds sharded modules, which gather their weights in the middle of forward"
         advice = 'Pass capture="live", or call optimize on each sharded block instead.'
@@ -49,6 +55,13 @@ def check_traceable(model: nn.Module) -> None:
             "A data-parallel wrapper cannot be traced. Call optimize on its `.module` instead.",
             "it is a data-parallel wrapper, and only its `.module` can be traced",
         )
+
+
+class _Running(NamedTuple):
+    runner: Runner
+    modes: list[Any]
+    end_tracing: Callable[[], None]
+    inspector: Inspector
 
 
 class _Stopped(Exception):
@@ -63,7 +76,11 @@ def _start(flags: str, guesses: str) -> bool:
 
 
 class Capture:
-    def __init__(self, forward: Callable[..., Any], model_name: str, frozen: bool = False) -> None:
+    """If it `is_strict`, any doubt about a trace is a refusal. Otherwise one that is not certain is a warning."""
+
+    def __init__(
+        self, forward: Callable[..., Any], model_name: str, frozen: bool = False, is_strict: bool = False
+    ) -> None:
         def call(args: tuple[Any, ...], kwargs: dict[str, Any], flags: str, guesses: str) -> tuple[Any, bool]:
             _start(flags, guesses)
             return forward(*args, **kwargs), torch.compiler.is_compiling()
@@ -74,7 +91,9 @@ class Capture:
                 return forward(*args, **kwargs), torch.compiler.is_compiling()
 
         watch_library(is_capturing)
-        self._model_name, self._guesses = model_name, ""
+        self._model_name, self._guesses, self._is_strict = model_name, "", is_strict
+        self._inspector, self._told = Inspector(self.weigh), set[Doubt]()
+        self.modules = self._inspector.modules
         self._call, self._slower_call = (
             torch.compile(
                 private.private_copy(function), backend=_compile_frozen if frozen else _compile, fullgraph=True
@@ -94,16 +113,27 @@ class Capture:
                 guesses = self._guesses = wrong.guesses
                 random.setstate(python_state)
 
+    def weigh(self, doubt: Doubt) -> None:
+        if self._is_strict or doubt.is_certain:
+            message = f"A trace of {self._model_name} would differ from eager: {doubt.reason}. {_ADVICE}"
+            raise CannotTrace(message, doubt.reason, doubt.is_certain)
+        if doubt not in self._told:
+            self._told.add(doubt)
+            log.warning("The trace of %s may differ from eager: %s.", self._model_name, doubt.reason)
+
     def _call_once(self, runner: Runner, arguments: tuple[Any, ...]) -> Any:
         calls, is_traced = _thread.__dict__.setdefault("calls", []), list[bool]()
         with private.modes_set_aside() as modes, contextlib.ExitStack() as tracing:
             tracing.enter_context(private.dynamo_settings())
+            tracing.enter_context(private_dynamo.listening(self._inspector.around))
+            if private_autograd.outer_saving_hooks() is not None:
+                tracing.enter_context(private_autograd.without_saving_hooks())
 
             def end_tracing() -> None:
                 is_traced.append(True)
                 tracing.close()
 
-            calls.append((runner, modes, end_tracing))
+            calls.append(_Running(runner, modes, end_tracing, self._inspector))
             try:
                 result, was_traced = self._try(arguments)
             except Exception as error:  # not all that stops Dynamo comes as one of its own errors
@@ -142,6 +172,11 @@ class Capture:
         return self._call(*arguments)
 
     def _refusal(self, error: BaseException) -> CannotTrace:
+        link: BaseException | None = error
+        while link is not None:  # Dynamo wraps our own in its errors
+            if isinstance(link, CannotTrace):
+                return CannotTrace(str(link), link.reason, link.is_certain)
+            link = private.compiler_error(link) or link.__context__
         if private.is_trace_limit(error):
             why = (
                 f"has been traced {private.MOST_TRACES} times, because something that its forward reads keeps changing"
@@ -160,18 +195,39 @@ class Capture:
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    return _running(trace_step(module, inputs))
+    return _running(_trusted_trace(module, inputs, frozen=False))
 
 
 def _compile_frozen(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:
-    return _running(trace_step(module, inputs, frozen=True))
+    """Weights are folded once and for all, unless a forward, this or another, turns out to change them."""
+    trace = _trusted_trace(module, inputs, frozen=True)
+    if trace.baked is None:
+        return _running(trace)
+    baked_in = [
+        (at, inputs[at], private.version(inputs[at])) for at in trace.read - trace.baked.read if at < len(inputs)
+    ]
+    baked, plain = _running(trace.baked), _running(trace)
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        is_same = all(arguments[at] is was and private.version(was) == version for at, was, version in baked_in)
+        return (baked if is_same else plain)(*arguments)
+
+    return run
+
+
+def _trusted_trace(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool) -> Trace:
+    inspector = _thread.calls[-1].inspector
+    inspector.check_graph(module)
+    trace = trace_step(module, inputs, frozen)
+    inspector.check_backward(trace)
+    return trace
 
 
 def _running(trace: Trace) -> Callable[..., Sequence[Any]]:
     checker = Checker(trace) if trace.questions else None
 
     def run(*arguments: Any) -> Sequence[Any]:
-        runner, modes, end_tracing = _thread.calls[-1]
+        runner, modes, end_tracing, _ = _thread.calls[-1]
         end_tracing()
         if checker:
             checker.check(arguments)

@@ -20,6 +20,11 @@ def _outside(frames: Frames) -> Frames:
     return [frame for frame in frames if not frame[0].startswith((_TORCH, _OURS))]
 
 
+def is_users(frames: Frames) -> bool:
+    """Whether the innermost line is outside the installed libraries."""
+    return bool(frames) and not frames[-1][0].startswith(_LIBRARIES)
+
+
 def source_line(frames: Frames) -> str:
     """The innermost line outside PyTorch, without its folder."""
     return "".join(f"{os.path.basename(file)}:{line}" for file, line in _outside(frames)[-1:])

@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 import torch
 
-from .._graph import Gradient, Layout, Ref, Value, map_leaves
+from .._graph import Gradient, Layout, Ref, Value, map_leaves, refs_in
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Trace:
     returned: list[Any] = field(default_factory=list)  # Dynamo's results: a Ref for each output, or a number
     questions: list[Question] = field(default_factory=list)
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
+    baked: "Trace | None" = None  # for inference: with the folded weights as constants, made from today's inputs
     function: Callable[..., Any] | None = None  # Dynamo's graph, which runs the same forward in eager
     feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
     functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded
@@ -79,6 +80,12 @@ class Trace:
         """The graph inputs that the step changes."""
         values = (ref.value for record in self.forward + self.backward for ref, _ in record.writes)
         return {value.source for value in values if value.source is not None}
+
+    @property
+    def read(self) -> set[int]:
+        """The graph inputs that forward reads or returns."""
+        refs = refs_in([self.outputs, *((record.args, record.kwargs) for record in self.forward)])
+        return {ref.value.source for ref in refs if ref.value.source is not None}
 
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """What tells one call of this trace from another."""

@@ -1,6 +1,7 @@
 """Runs Dynamo's graph forward and backward on fake tensors, which take no memory, and records the ops."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from .places import frames_in, source_line
 from .recorder import Recorder, Untraceable, plain
 from .trace import Origin, Symbol, Trace
 
+log = logging.getLogger("checkmate_py")
+
 
 class TraceFailure(Exception):
     """`stack` is the text of the user's frames, innermost last, where they are known."""
@@ -27,15 +30,19 @@ class TraceFailure(Exception):
 
 
 def trace_step(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = False) -> Trace:
-    """Call this from Dynamo's compiler. If `frozen`, the weights among the inputs will never change."""
+    """Call this from Dynamo's compiler. If `frozen`, the weights among the inputs are not expected to change."""
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
     trace = _trace_either_way(module, examples, [])
     trace.function = module
     if (folded := fold(module, trace.written, inputs if frozen else None)) is None:
         return trace
-    if frozen:
-        return _trace_either_way(folded, examples, [])
-    trace.folded = _trace_either_way(folded, examples, trace.constants)
+    try:
+        if frozen:
+            trace.baked = _trace_either_way(folded, examples, [])
+        else:
+            trace.folded = _trace_either_way(folded, examples, trace.constants)
+    except TraceFailure as failure:
+        log.warning("No norm is folded, because the folded graph cannot be traced: %s.", failure)
     return trace
 
 

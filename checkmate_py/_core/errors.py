@@ -22,14 +22,17 @@ class BudgetTooSmall(CheckmateError):
 
 
 class CannotTrace(CheckmateError):
-    """The model has no faithful trace, and can be captured live. `reason` is the cause alone, with the user's line."""
+    """The model has no faithful trace, and can be captured live. `reason` is the cause alone, with the user's line.
 
-    def __init__(self, message: str, reason: str) -> None:
+    Unless it `is_certain`, there is a trace, which is just not known to be faithful.
+    """
+
+    def __init__(self, message: str, reason: str, is_certain: bool = True) -> None:
         super().__init__(message or f"Cannot trace the model: {reason}.")
-        self.reason = reason
+        self.reason, self.is_certain = reason, is_certain
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.reason)
+        return type(self), (str(self), self.reason, self.is_certain)
 
 
 class AutogradError(CheckmateError, RuntimeError):

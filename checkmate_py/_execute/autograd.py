@@ -4,19 +4,23 @@ Backward enters at `_Head`, which takes the outputs' gradients, and then passes 
 A link returns the gradients that its bucket finished, so hooks and DDP see them as early as they would in eager.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._core.errors import AutogradError
-from .._graph import runtime
+from .._graph import Layout, runtime
 from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .program import Program
 from .rerun import Rerun, refusal, unusual_need
+from .watch import Watch
+
+_WATCHED = "give a hook, or retain_grad, the gradient of an output from which it has computed another"
 
 
 class _Pending:
@@ -24,20 +28,23 @@ class _Pending:
 
     def __init__(self, program: Program, inputs: list[Any], saved: list[Any], arena: Arena, block: Any) -> None:
         self.program, self.arena, self.block = program, arena, block
-        self.inputs = {source: inputs[source] for bucket in program.buckets for source in bucket.sources}
+        self.inputs = {source: inputs[source] if source >= 0 else _copy(inputs[~source]) for source in program.sources}
         self.versions = {source: private.version(tensor) for source, tensor in self.inputs.items()}
         self.saved: list[Any] | None = saved
         self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
         self.running: Iterator[list[Any]] | None = None
         self.flags = library_flags()
         self.rerun: Rerun | None = None
+        self.watches: list[tuple[int, Watch, frozenset[int]]] = []  # an output, and those computed from it
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
-        program = self.program
-        if need := unusual_need(gradients):
+        program, watches = self.program, [entry for entry in self.watches if entry[1].is_wanted]
+        hooks = {at: partial(watch.pass_on, gradients[at]) for at, watch, _ in watches}
+        is_partial = any(gradients[other] is not None for *_, others in watches for other in others)
+        if need := unusual_need(gradients) or (is_partial and _WATCHED):
             if self.rerun is None:
                 raise refusal(need)
-            found = self.rerun.gradients(gradients, need)
+            found = self.rerun.gradients(gradients, need, hooks)
             self.running = ([found[gradient.source] for gradient in bucket.gradients] for bucket in program.buckets)
             private.after_backward(self.stop)
             return
@@ -50,6 +57,7 @@ class _Pending:
             raise AutogradError(
                 "An output that backward needs has been modified by an inplace operation. Clone it before changing it."
             )
+        gradients = tuple(hooks[at](dy) if at in hooks and dy is not None else dy for at, dy in enumerate(gradients))
         saved = self.saved
         if private.graph_is_retained():
             saved, kept = list(saved), list(saved)
@@ -127,6 +135,11 @@ class _Head(torch.autograd.Function):
         return None, None, torch.empty(0, device=ctx.work.program.graph.device)
 
 
+def _copy(tensor: Tensor) -> Tensor:
+    layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+    return tensor.clone() if tensor.is_contiguous() else runtime.copy(tensor, layout)
+
+
 def _block_for(program: Program, arena: Arena) -> Tensor | None:
     if not program.arena_bytes:
         arena.clear()
@@ -134,8 +147,11 @@ def _block_for(program: Program, arena: Arena) -> Tensor | None:
     return arena.take(program.arena_bytes, program.graph.device)
 
 
-def run_step(program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | None = None) -> list[Tensor]:
-    """Run forward, and return outputs whose backward runs the rest of the schedule."""
+def run_step(
+    program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | None = None,
+    feeds: Mapping[int, frozenset[int]] = {},
+) -> list[Tensor]:  # fmt: skip
+    """Run forward, and return outputs whose backward runs the rest of the schedule. `feeds` are the trace's."""
     block = _block_for(program, arena)
     with torch.no_grad(), private.without_autocast():
         outputs, saved = program.forward(inputs, block)
@@ -149,4 +165,6 @@ def run_step(program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | N
     work.rerun = rerun
     for number, bucket in reversed(list(enumerate(program.buckets))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
-    return list(_Head.apply(work, outputs, link))
+    outputs = list(_Head.apply(work, outputs, link))
+    work.watches = [(at, Watch(outputs[at]), others) for at, others in feeds.items()]
+    return outputs

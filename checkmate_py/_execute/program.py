@@ -1,7 +1,7 @@
 """A schedule as two generated functions: one for forward, and a generator that runs backward bucket by bucket."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core.problem import Step
@@ -58,8 +58,9 @@ class Program:
             runs.append(_Run(node, variant, step[0] in seen, placed))
             seen.add(step[0])
         turn = next(at for at, run in enumerate(runs) if run.node is graph.boundary)
-        backward = runs[turn + 1 :]
+        backward = [self._from_copies(run) for run in runs[turn + 1 :]]
         self.buckets = _buckets(backward, graph.gradients)
+        self.sources = {source for bucket in self.buckets for source in bucket.sources}
         tangents = set(graph.boundary.variants[0].outputs)
         wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
         self.saved = [value for value in wanted if value not in tangents and value.layout is not None]
@@ -70,6 +71,17 @@ class Program:
         self._forward_writer = self._write_forward(runs[:turn])
         self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
+
+    def _from_copies(self, run: _Run) -> _Run:
+        """Forward's ops read a buffer as forward saw it. The copy of graph input `n` has the number `~n`."""
+        copied = [value for value in run.variant.reads if value.source in self.graph.copied]
+        if run.node.kind == "backward" or not copied:
+            return run
+        copies = {value: replace(value, source=~(value.source or 0)) for value in copied}
+        variant = run.variant.with_refs(lambda ref: Ref(copies.get(ref.value, ref.value), ref.layout))
+        if id(run.variant) in self._conforming:
+            self._conforming.add(id(variant))
+        return replace(run, variant=variant)
 
     def may_run(self, inputs: list[Any]) -> bool:
         """Whether every norm whose backward runs from its output can be undone, with the weights as they are.

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,8 +44,10 @@ class Rerun:
         generators = {torch.default_generator, hardware(device).generator()} if draws else ()
         self._generators = [(generator, generator.clone_state()) for generator in generators]
 
-    def gradients(self, incoming: Sequence[Tensor | None], need: str) -> dict[int, Tensor | None]:
-        """By the argument's number."""
+    def gradients(
+        self, incoming: Sequence[Tensor | None], need: str, hooks: Mapping[int, Callable[[Tensor], Tensor]]
+    ) -> dict[int, Tensor | None]:
+        """By the argument's number. `hooks` are for the outputs, by theirs."""
         self._on_use(need)
         if self._function is None:
             raise refusal(need, " if its forward changes state that it reads, as spectral norm does")
@@ -56,6 +58,8 @@ class Rerun:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(then.get_state())
             outputs = [item for item in self._function(*arguments) if isinstance(item, Tensor)]
+        for at, hook in hooks.items():
+            outputs[at].register_hook(hook)
         pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=True) if dy is not None and y.requires_grad]
         leaves = {at: item for at, item in enumerate(arguments) if isinstance(item, Tensor) and item.requires_grad}
         found = torch.autograd.grad(

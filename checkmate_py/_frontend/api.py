@@ -16,7 +16,7 @@ from .._planning.planner import Planner
 from .._planning.search import Options
 from .functions import Function, as_function, bound_to, module_for, name_of
 from .live import ASKED, check_options
-from .planned import PlannedForward, engines, planned_forwards
+from .planned import PlannedForward, engines, own_forward_of, planned_forwards
 from .steps import capture_step
 
 Model = Callable[..., Any]
@@ -53,7 +53,7 @@ def optimize(
     if isinstance(module, Function):
         module = Function(MethodType(module.function, *bound_to(model)) if bound_to(model) else module.function)
     restore(module)
-    PlannedForward(module, Planner(options, schedule), vars(module).get("forward")).install()
+    PlannedForward(module, Planner(options, schedule), own_forward_of(module)).install()
     return cast(M, as_function(module) if isinstance(module, Function) else module)
 
 

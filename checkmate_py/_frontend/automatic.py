@@ -1,4 +1,7 @@
-"""The engine behind capture="auto": it traces for as long as that works, and is live from then on."""
+"""The engine behind capture="auto": it traces for as long as that works, and is live from then on.
+
+A cause that lies around the call, such as a checkpoint, makes only the calls live that it applies to.
+"""
 
 import logging
 from collections.abc import Callable
@@ -10,7 +13,6 @@ from .._core.errors import BudgetTooSmall, CannotTrace
 from .._core.schedule import Schedule
 from .._planning.captured import Call
 from .._planning.planner import Planner
-from .._torch import private_autograd
 from .functions import name_of
 from .live import LiveEngine
 from .traced import TracedEngine
@@ -21,12 +23,14 @@ log = logging.getLogger("checkmate_py")
 class AutomaticEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner) -> None:
         self._module, self._forward, self._planner = module, forward, planner
-        self._modules = dict(module.named_modules())
-        self._engine: TracedEngine | LiveEngine | None = None
+        self._traced: TracedEngine | None = None
+        self._live: LiveEngine | None = None
+        self._latest: TracedEngine | LiveEngine | None = None
+        self._has_trace, self._told = True, set[str]()
 
     @property
     def schedule(self) -> Schedule | None:
-        return self._engine.schedule if self._engine else None
+        return self._latest.schedule if self._latest else None
 
     def run(self, call: Call) -> Any:
         return self._either(lambda engine: engine.run(call))
@@ -35,49 +39,50 @@ class AutomaticEngine:
         self._either(lambda engine: engine.prepare(call))
 
     def listings(self) -> list[str]:
-        return self._engine.listings() if self._engine else []
+        return self._latest.listings() if self._latest else []
 
     def release(self) -> None:
-        if self._engine:
-            self._engine.release()
+        if self._traced:
+            self._traced.release()
 
     def _either(self, work: Callable[[TracedEngine | LiveEngine], Any]) -> Any:
-        if isinstance(self._engine, LiveEngine):
-            return work(self._engine)
+        if self._live and not self._has_trace:
+            return work(self._live)
         try:
-            check_faithful(self._modules)
-            self._engine = self._engine or TracedEngine(self._module, self._forward, self._planner, is_frozen=False)
-            if self._engine.unmet_needs:
-                raise CannotTrace("", f"it must {min(self._engine.unmet_needs)}")
-            return work(self._engine)
-        except CannotTrace as refusal:
-            reason = refusal.reason
+            self._traced = self._traced or TracedEngine(self._module, self._forward, self._planner, is_frozen=False)
+            if self._traced.unmet_needs:
+                raise CannotTrace("", f"it must {min(self._traced.unmet_needs)}")
+            self._latest = self._traced
+            return work(self._traced)
+        except CannotTrace as error:
+            reason, is_certain = error.reason, error.is_certain
+        is_passing = self._traced is not None and (doubt := self._traced.doubt()) is not None and doubt.reason == reason
         # If the call is at fault, its own error comes from here, and the next call is traced again.
-        live = LiveEngine(self._module, self._forward, self._planner, reason)
+        live = self._live or LiveEngine(self._module, self._forward, self._planner, reason)
+        live.reason = reason
         try:
             result = work(live)
-        except BudgetTooSmall:
-            self._switch(live, reason)
-            raise
-        self._switch(live, reason)
+        except BudgetTooSmall as error:
+            self._switch(live, is_passing)
+            if is_certain:
+                raise
+            raise with_trace_advice(error, reason) from None
+        self._switch(live, is_passing)
         return result
 
-    def _switch(self, live: LiveEngine, reason: str) -> None:
-        self.release()
-        self._engine = live
-        note_live(self._module, reason)
+    def _switch(self, live: LiveEngine, is_passing: bool) -> None:
+        self._latest = self._live = live
+        if not is_passing:
+            self._has_trace, self._traced = False, None
+        if live.reason not in self._told:
+            self._told.add(live.reason)
+            note_live(self._module, live.reason, is_passing)
 
 
-def note_live(module: nn.Module, reason: str) -> None:
-    log.warning("%s is captured live: %s.", name_of(module), reason)
+def note_live(module: nn.Module, reason: str, is_passing: bool = False) -> None:
+    log.warning("%s is captured live%s: %s.", name_of(module), " for now" if is_passing else "", reason)
 
 
-def check_faithful(modules: dict[str, nn.Module]) -> None:
-    """Refuses what a trace would leave out without a word."""
-    for path, module in modules.items():
-        if private_autograd.has_backward_hooks(module):
-            raise CannotTrace("", f"{path or 'it'} has a backward hook")
-    if private_autograd.has_global_backward_hooks():
-        raise CannotTrace("", "all modules have a backward hook")
-    if private_autograd.in_forward_mode():
-        raise CannotTrace("", "it is called with forward-mode derivatives on")
+def with_trace_advice(error: BudgetTooSmall, reason: str) -> BudgetTooSmall:
+    advice = f'The model is captured live: {reason}. If that does no harm, capture="trace" may need less memory.'
+    return BudgetTooSmall(f"{error} {advice}", error.smallest, error.status)

@@ -39,7 +39,7 @@ def start_engine(module: nn.Module, forward: Callable[..., Any], planner: Planne
     capture = planner.options.capture
     if is_frozen or capture == TRACE:
         return TracedEngine(module, forward, planner, is_frozen)
-    if capture == LIVE or any(schedule.capture == LIVE for schedule in planner.schedules):
+    if capture == LIVE or any(schedule.capture == LIVE for schedule in planner.schedules[-1:]):
         reason = ASKED if capture == LIVE and not planner.loaded else "its schedule was planned that way"
         return LiveEngine(module, forward, planner, reason)
     return AutomaticEngine(module, forward, planner)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._core.budget import Budget
+from .._core.errors import CheckmateError
 from .._planning.captured import Call
 from .._planning.planner import Planner
 from .._planning.search import Options
 from .._torch import private
 from .api import check_module, read_call, restore
-from .planned import PlannedForward
+from .planned import PlannedForward, is_being_converted
 
 _TIME_LIMIT_S = 5
 
@@ -38,12 +39,15 @@ class _FrozenForward(PlannedForward):
     is_frozen = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_being_converted(args):
+            return self._as_eager(args, kwargs)
         with torch.inference_mode(False), torch.no_grad():
             return self._run(_detached((args, kwargs)))
 
     def prepare(self, call: Call) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            self._started().prepare(_detached(call))
+            call = _detached(call)
+            self._with_engine(call, lambda engine: engine.prepare(call))
 
 
 def _detached(call: Call) -> Call:
@@ -65,6 +69,10 @@ def freeze(
     Without a budget, nothing is recomputed.
     """
     model, call = check_module(model), read_call(model, args, kwargs)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise CheckmateError(
+            "freeze cannot trace TorchScript. Pass the module as it was before, or use torch.jit.freeze."
+        )
     defaults = {"time_limit": _TIME_LIMIT_S} | ({"without": ["recompute"]} if budget is None else {})
     options = Options.read(1 if budget is None else budget, defaults | solver_options, arena=arena)
     if budget is None:

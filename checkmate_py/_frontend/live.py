@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.errors import CheckmateError
+from .._core.errors import CannotTrace, CheckmateError
 from .._core.schedule import InputSpec, Schedule
 from .._live import Costs, Directory, Forward, LiveStep, Program, record
 from .._measure.trainee import Trainee
@@ -17,6 +17,7 @@ from .._planning.live import LiveCall, LivePlanner
 from .._planning.planner import Planner
 from .._planning.search import Options
 from .._torch import private, private_autograd
+from .._torch.device import is_out_of_memory
 from .._torch.flags import kernel_flags
 from .checkpoints import note_replaced
 from .functions import Function, name_of
@@ -34,7 +35,7 @@ class LiveEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, reason: str = ASKED) -> None:
         check_options(planner.options, name_of(module), reason)
         self.schedule: Schedule | None = None
-        self._module, self._reason, self._plans = module, reason, LivePlanner(planner)
+        self._module, self.reason, self._plans = module, reason, LivePlanner(planner)
         self._recording = _Recording(module, forward)
         self._programs: dict[tuple[Any, ...], tuple[Program, Schedule]] = {}
 
@@ -73,7 +74,7 @@ class LiveEngine:
 
     def listings(self) -> list[str]:
         raise CheckmateError(
-            f"{name_of(self._module)} has no generated code, because it runs live: {self._reason}. "
+            f"{name_of(self._module)} has no generated code, because it runs live: {self.reason}. "
             "checkmate_py.report(schedule) shows what it keeps and replays."
         )
 
@@ -84,9 +85,8 @@ class LiveEngine:
 def check_options(options: Options, name: str, reason: str) -> None:
     for option in ("arena", "drop_logits"):
         if getattr(options, option):
-            raise CheckmateError(
-                f"`{option}=True` needs a trace, and {name} has none: {reason}. Leave that option out."
-            )
+            message = f"`{option}=True` needs a trace, and {name} has none: {reason}. Leave that option out."
+            raise CannotTrace(message, reason)
 
 
 def rehearse(module: nn.Module, forward: Callable[..., Any], call: Call) -> LiveCall:
@@ -98,6 +98,17 @@ def rehearse(module: nn.Module, forward: Callable[..., Any], call: Call) -> Live
             raise CheckmateError(f"No output of {name_of(module)} needs a gradient, so there is nothing to plan.")
         with private.modes_set_aside():
             return recording.live_call(recorded, input_specs(call))
+
+
+def own_error(module: nn.Module, forward: Callable[..., Any], call: Call) -> Exception | None:
+    """What the call raises in eager. To a tracer, a mistake in it looks like any code that cannot be traced."""
+    try:
+        recording = _Recording(module, forward)
+        with recording.undone(call):
+            recording.run(call, 0, None)
+    except Exception as error:
+        return None if isinstance(error, CheckmateError) or is_out_of_memory(error) else error
+    return None
 
 
 def parts_of(function: Function, call: Call) -> tuple[list[nn.Module], list[Tensor]]:

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core.errors import CannotTrace
 from .._planning.captured import Call
 from .._planning.planner import Planner, planner_from_data, planner_to_data
 from .checkpoints import plain_layers, switchable
 from .engine import Engine, is_capturing, is_recording, start_engine
+from .live import own_error
 
 
 class PlannedForward:
@@ -38,7 +40,7 @@ class PlannedForward:
 
     def __getattr__(self, name: str) -> Any:
         """Frameworks read these from `model.forward`."""
-        if name in ("__name__", "__qualname__", "__code__", "__annotations__"):
+        if name in ("__name__", "__qualname__", "__code__", "__annotations__", "__globals__", "__closure__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -54,17 +56,17 @@ class PlannedForward:
         return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
 
     def install(self) -> None:
-        self.module.forward = self
+        vars(self.module)["forward"] = self
         if "train" not in vars(self.module) or _watcher(self.module):
             vars(self.module)["train"] = self.train
 
     def remove(self) -> None:
         if self.own_forward is None:
-            del self.module.forward
+            del vars(self.module)["forward"]
         else:
-            self.module.forward = self.own_forward
+            vars(self.module)["forward"] = self.own_forward
         if _watcher(self.module):
-            del self.module.train
+            del vars(self.module)["train"]
 
     def train(self, *args: Any, **kwargs: Any) -> nn.Module:
         """The module's own. A trainer calls it before its first step. Saved models name this method."""
@@ -80,23 +82,44 @@ class PlannedForward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_part = is_capturing() if torch.compiler.is_compiling() else is_recording()
-        if not torch.is_grad_enabled() or self.is_bypassed or is_part:
-            if self.own_forward is not None:
-                return self.own_forward(*args, **kwargs)
-            return type(self.module).forward(self.module, *args, **kwargs)
+        if not torch.is_grad_enabled() or self.is_bypassed or is_part or is_being_converted(args):
+            return self._as_eager(args, kwargs)
         return self._run((args, kwargs))
+
+    def _as_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.own_forward is not None:
+            return self.own_forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _run(self, call: Call) -> Any:
+        return self._with_engine(call, lambda engine: engine.run(call))
+
+    def _with_engine(self, call: Call, work: Callable[[Engine], Any]) -> Any:
         engine = self._started()
         with plain_layers(self.module, self._switchable):
-            return engine.run(call)
+            try:
+                return work(engine)
+            except CannotTrace:
+                if (error := own_error(self.module, self.__wrapped__, call)) is None:
+                    raise
+                raise error from None
 
     def _started(self) -> Engine:
         if self.engine is None:
             self.engine = start_engine(self.module, self.__wrapped__, self.planner, self.is_frozen)
             self._switchable = switchable(self.module)
         return self.engine
+
+
+def is_being_converted(args: tuple[Any, ...]) -> bool:
+    """Whether `torch.export`, `torch.jit.trace` or `torch.fx` is reading the model. They get its own `forward`."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or any(isinstance(a, torch.fx.Proxy) for a in args)
+
+
+def own_forward_of(module: nn.Module) -> Callable[..., Any] | None:
+    """A TorchScript module's class has no `forward` that could be called in its place."""
+    return module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
 
 
 def planned_forwards(model: nn.Module) -> list[PlannedForward]:

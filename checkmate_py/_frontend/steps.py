@@ -17,12 +17,13 @@ from .._planning.live import LiveCall, first_schedule
 from .._planning.planner import make_schedule
 from .._planning.search import Eager, Found, Options, safe_problem
 from .._solvers import eager_cost
-from .automatic import check_faithful, note_live
+from .automatic import note_live
 from .checkpoints import plain_layers, switchable
 from .functions import name_of
-from .live import ASKED, check_options, rehearse
+from .live import ASKED, check_options, own_error, rehearse
 from .planned import PlannedForward
-from .traced import traced_forward
+from .surroundings import Surroundings
+from .traced import may_be_live, traced_forward
 
 
 class CapturedStep(Protocol):
@@ -51,10 +52,10 @@ def capture_step(model: nn.Module, call: Call, options: Options) -> CapturedStep
     with plain_layers(model, switchable(model)):
         if options.capture != LIVE:
             try:
-                if options.capture != TRACE:
-                    check_faithful(dict(model.named_modules()))
                 return _Traced(_trace(model, forward, call, options))
             except CannotTrace as refusal:
+                if not may_be_live(options) and (error := own_error(model, forward, call)):
+                    raise error from None
                 if options.capture == TRACE:
                     raise
                 reason = refusal.reason
@@ -69,7 +70,9 @@ def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> Capt
     name = name_of(model)
     check_traceable(model)
     with torch.enable_grad():
-        capture = Capture(traced_forward(forward, options.drop_logits), name)
+        capture = Capture(traced_forward(forward, options.drop_logits), name, is_strict=may_be_live(options))
+        if doubt := Surroundings(model).doubt({}):
+            capture.weigh(doubt)
         return capture.peek(
             lambda trace, given: CapturedCall.of(name, trace, given, call, options.exact, options.arena), *call
         )

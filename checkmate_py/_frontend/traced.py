@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._capture import Capture, Trace, check_traceable
+from .._capture import Capture, Doubt, Trace, check_traceable
 from .._core.errors import CannotTrace, CheckmateError
 from .._core.problem import Step
 from .._core.schedule import TRACE, Schedule
@@ -15,9 +15,11 @@ from .._execute import Arena, Program, Rerun, run_step
 from .._graph import Ref
 from .._planning.captured import Call, CapturedCall
 from .._planning.planner import Planner
+from .._planning.search import Options
 from .._sharing.arena import plan_arena
 from .._torch import private
 from .functions import name_of
+from .surroundings import Surroundings
 
 _MOST_SHAPES = 512  # whose programs are kept
 _UNCHECKED_ON = {"cuda"}  # where the host's time counts, layouts that were measured are not checked at every step
@@ -44,6 +46,10 @@ def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[.
     return without_logits if drop_logits else forward
 
 
+def may_be_live(options: Options) -> bool:
+    return options.capture == "auto" and not (options.arena or options.drop_logits)
+
+
 class TracedEngine:
     def __init__(self, module: nn.Module, forward: Callable[..., Any], planner: Planner, is_frozen: bool) -> None:
         check_traceable(module)
@@ -51,10 +57,19 @@ class TracedEngine:
         self.unmet_needs: set[str] = set()  # of backward passes that had to rerun forward
         self._may_rerun = planner.options.capture != TRACE and not is_frozen
         self._module, self._planner, self._arena = module, planner, Arena()
-        self._capture = Capture(traced_forward(forward, planner.options.drop_logits), name_of(module), is_frozen)
+        is_strict = may_be_live(planner.options) and not (is_frozen or planner.trusts_traces)
+        forward = traced_forward(forward, planner.options.drop_logits)
+        self._capture = Capture(forward, name_of(module), is_frozen, is_strict)
+        self._surroundings = None if is_frozen else Surroundings(module)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
 
+    def doubt(self) -> Doubt | None:
+        """About a call that is made now. It need not hold for the next."""
+        return self._surroundings and self._surroundings.doubt(self._capture.modules)
+
     def run(self, call: Call) -> Any:
+        if doubt := self.doubt():
+            self._capture.weigh(doubt)
         return self._capture(partial(self._run, call), *call)
 
     def prepare(self, call: Call) -> None:
@@ -88,7 +103,7 @@ class TracedEngine:
             function, device = None if ready.reads_own_writes else trace.function, program.graph.device
             rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.unmet_needs.add)
         with private.modes_put_back(modes):
-            outputs = iter(run_step(program, inputs, self._arena, rerun))
+            outputs = iter(run_step(program, inputs, self._arena, rerun, trace.feeds))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:

@@ -17,14 +17,17 @@ _SCALARS, _SCALAR_BYTES = 2, 8
 
 
 def build_problem(
-    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, estimate: bool = False
-) -> Problem:
+    graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, estimate: bool = False,
+    copied: Collection[Value] = (),
+) -> Problem:  # fmt: skip
     """With `only`, just those variants are measured, and for memory alone: enough to check a schedule.
 
     A budget must hold whatever blocks the allocator has cached, so sizes are padded with the most that it can add.
     For an `estimate` they are the likely ones, and an op that is too large to measure is taken to cost nothing more.
+    Copies of the buffers in `copied` take their room throughout.
     """
     builder = _Builder(graph, profiler, only is None, estimate)
+    builder.standing_bytes += sum(map(builder.size, copied))
     ops = []
     with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
         for node in graph.nodes:
@@ -52,6 +55,7 @@ class _Builder:
     def __init__(self, graph: Graph, profiler: Profiler, timed: bool, estimate: bool) -> None:
         self.graph, self.profiler, self.timed, self.estimate = graph, profiler, timed, estimate
         self.counted = profiler.rounding.least if estimate else profiler.rounding.most
+        self.standing_bytes = _SCALARS * self.counted(_SCALAR_BYTES)
         self.largest_bytes = max(
             (value.nbytes for node in graph.nodes for value in node.variants[0].outputs), default=0
         )
@@ -85,7 +89,7 @@ class _Builder:
     def _with_cost(self, variant: GraphVariant, measurement: Measurement) -> Variant:
         new_bytes = sum(map(self.size, variant.outputs)) - (self.size(variant.overwrites) if variant.overwrites else 0)
         workspace = max((measurement.peak_bytes if self.estimate else measurement.padded_bytes) - new_bytes, 0)
-        workspace += _SCALARS * self.counted(_SCALAR_BYTES)
+        workspace += self.standing_bytes
         if variant.generator_state is not None:
             workspace += self.size(variant.generator_state)  # a replay sets the present state aside
         inputs, outputs = (tuple(value.name for value in values) for values in (variant.inputs, variant.outputs))

@@ -1,20 +1,21 @@
 """One call of a model, captured at one shape, and the graphs and problems that come from it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 import torch
 
-from .._capture import Trace, lower
+from .._capture import Trace, guard_state, lower
 from .._core import disk_cache
 from .._core.errors import InvalidSchedule
 from .._core.problem import Problem, Step
 from .._core.schedule import InputSpec, Schedule
 from .._core.simulator import simulate
-from .._graph import Graph
+from .._graph import Graph, Value
 from .._measure.extract import build_problem
 from .._measure.profile import Profiler
 from .._rewrites import FOLD, Rewrites, rewrite
@@ -44,6 +45,12 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
 
 
+def _copied(graph: Graph, names: Collection[str] | None = None) -> set[Value]:
+    """The buffers that are copied if the ops of these names, or else all, run during backward."""
+    nodes = (node for node in graph.nodes if node.kind != "backward" and (names is None or node.name in names))
+    return {value for node in nodes for value in node.variants[0].reads if value.source in graph.copied}
+
+
 @dataclass(frozen=True)
 class CapturedCall:
     """`graph` is eager's, without variants or rewrites. `folded` is the same step with norms folded, if any are.
@@ -60,6 +67,7 @@ class CapturedCall:
     arguments: Sequence[Any]
     exact: bool
     arena: bool
+    own: frozenset[int]  # the arguments that are the model's and not the caller's, by number
     _graphs: dict[str, Graph] = field(default_factory=dict)
     _problems: dict[str, Problem] = field(default_factory=dict)
 
@@ -72,7 +80,7 @@ class CapturedCall:
         exact: bool = False,
         arena: bool = False,
     ) -> "CapturedCall":
-        bound = [each.bind(trace.sizes(arguments)) for each in (trace, trace.folded) if each]
+        bound = [each.bind(each.sizes(arguments)) for each in (trace, trace.folded) if each]
         graph, *folded = (
             lower(each, [a if isinstance(a, torch.Tensor) else None for a in arguments]) for each in bound
         )
@@ -83,8 +91,10 @@ class CapturedCall:
         weights = [item for item in arguments if isinstance(item, torch.nn.Parameter)]
         digest = disk_cache.digest([(list(weight.shape), str(weight.dtype)) for weight in weights])
         inputs = [*arguments, *trace.constants]
+        passed = set(map(id, private.tree_leaves(call)))
+        own = frozenset(at for at, item in enumerate(arguments) if id(item) not in passed)
         return CapturedCall(
-            name, graph, next(iter(folded), None), bound[0].returned, specs, digest, inputs, exact, arena
+            name, graph, next(iter(folded), None), bound[0].returned, specs, digest, inputs, exact, arena, own
         )
 
     @cached_property
@@ -99,7 +109,7 @@ class CapturedCall:
     def _timed(self, graph: Graph, estimate: bool = False) -> Problem:
         with one_at_a_time:
             try:
-                return build_problem(graph, self.name, self.profiler, estimate=estimate)
+                return build_problem(graph, self.name, self.profiler, estimate=estimate, copied=_copied(graph))
             finally:
                 self.profiler.tidy()
 
@@ -112,7 +122,15 @@ class CapturedCall:
             )
             if self.arena:
                 use_out_kernels(self._graphs[key])
+            if self.graph.gradients:
+                guard_state(self._graphs[key], *self._weights_and_buffers())
         return self._graphs[key]
+
+    def _weights_and_buffers(self) -> tuple[set[int], set[int]]:
+        """Any tensor that needs no gradient, and is no weight or input, is a buffer."""
+        own = {at: self.arguments[at] for at in self.own}
+        weights = {at for at, item in own.items() if isinstance(item, torch.nn.Parameter)}
+        return weights, {at for at, item in own.items() if torch.is_tensor(item) and not item.requires_grad} - weights
 
     def problem(self, rewrites: Rewrites) -> Problem:
         key = disk_cache.digest(dict(rewrites))
@@ -141,8 +159,12 @@ class CapturedCall:
     def problem_of(self, schedule: Schedule) -> Problem:
         """Just the schedule's own variants, at these sizes, without times."""
         with one_at_a_time:
-            steps = set().union(*schedule.step_lists)
-            return build_problem(self.rewritten(schedule.rewrites), self.name, self.profiler, only=steps)
+            graph, steps = self.rewritten(schedule.rewrites), set().union(*schedule.step_lists)
+            pairs = (
+                pair for each in schedule.step_lists for pair in dropwhile(lambda s: s[0] != graph.boundary.name, each)
+            )
+            copied = _copied(graph, {name for name, _ in pairs})
+            return build_problem(graph, self.name, self.profiler, only=steps, copied=copied)
 
     def conforming(self, schedule: Schedule) -> list[Step]:
         """Of a schedule that has been measured, the steps whose outputs come as the trace has them."""

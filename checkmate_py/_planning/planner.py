@@ -73,10 +73,12 @@ class Planner:
         self.options, self.loaded = options, loaded
         self.schedules = [loaded] if loaded else []
         self._modes: dict[int, set[Hashable]] = {}  # those in which each schedule, by its number, has served
+        self.trusts_traces = False  # it was saved with traced schedules by a release that had no other kind
 
     def copy(self) -> "Planner":
         twin = Planner(self.options, self.loaded)
         twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
+        twin.trusts_traces = self.trusts_traces
         return twin
 
     def forget(self, schedule: Schedule) -> None:
@@ -154,6 +156,7 @@ def planner_to_data(planner: Planner) -> dict[str, Any]:
         "options": asdict(planner.options),
         "schedules": [schedule_to_data(schedule) for schedule in planner.schedules],
         "is_loaded": planner.loaded is not None,
+        "trusts_traces": planner.trusts_traces,
         "modes": {at: list(modes) for at, modes in planner._modes.items()},
     }
 
@@ -166,6 +169,7 @@ def planner_from_data(data: dict[str, Any]) -> Planner:
         options = replace(options, capture=schedules[0].capture)
     planner = Planner(options, schedules[0] if data["is_loaded"] else None)
     planner.schedules, planner._modes = schedules, {at: set(modes) for at, modes in data["modes"].items()}
+    planner.trusts_traces = data.get("trusts_traces", data["version"] == 1 and bool(schedules))
     return planner
 
 

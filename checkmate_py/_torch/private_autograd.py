@@ -143,6 +143,39 @@ def has_global_backward_hooks() -> bool:
     return bool(tables._global_backward_hooks or tables._global_backward_pre_hooks)
 
 
+def has_global_forward_hooks() -> bool:
+    """Ours, from a live forward on another thread, have negative keys."""
+    tables: Any = torch.nn.modules.module
+    return any(key >= 0 for key in (*tables._global_forward_pre_hooks, *tables._global_forward_hooks))
+
+
+def hook_count() -> int:
+    """How many hooks of any kind the process has registered so far."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def set_hook_table(tensor: Tensor, table: dict[int, Any]) -> None:
+    """`register_hook` then adds to this table, and no longer tells the tensor's autograd node."""
+    tensor._backward_hooks = table
+
+
+def show_hook_table(tensor: Any) -> None:
+    tensor.grad_fn._register_hook_dict(tensor)
+
+
+@contextlib.contextmanager
+def without_saving_hooks() -> Iterator[None]:
+    lifted = []
+    while (hooks := outer_saving_hooks()) is not None:
+        lifted.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(lifted):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def in_forward_mode() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 

@@ -1,0 +1,55 @@
+"""Whether a function's result follows from its arguments alone, as far as its bytecode shows."""
+
+import dis
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+PURE_PACKAGES = frozenset({
+    "torch", "builtins", "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum",
+    "functools", "heapq", "inspect", "itertools", "math", "numbers", "operator", "re", "string", "types", "typing",
+})  # fmt: skip
+"""They read nothing but their arguments and the state that Dynamo guards."""
+
+_CONSTANTS = (bool, int, float, complex, str, type(None), torch.dtype)
+_WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME"}
+
+
+def package_of(thing: Any) -> str:
+    """The top-level package that defines a module, a class, a function or an object."""
+    if inspect.isbuiltin(thing) and not thing.__module__ and not isinstance(thing.__self__, ModuleType | None):
+        thing = thing.__self__
+    is_named = isinstance(thing, type) or inspect.isroutine(thing)
+    name = thing.__name__ if isinstance(thing, ModuleType) else getattr(thing, "__module__", None) if is_named else None
+    package = (name or getattr(thing, "__objclass__" if is_named else "__class__", type(thing)).__module__).split(".")[
+        0
+    ]
+    return package.lstrip("_") if package in sys.stdlib_module_names else package  # `_operator` is `operator`
+
+
+def is_pure(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
+    """Even a number counts as state if it has a name outside the function, because the name can be bound anew."""
+    function = inspect.unwrap(function) if callable(function) else function
+    is_code = isinstance(function, ModuleType | type) or inspect.isroutine(function)
+    if is_code and (function in seen or package_of(function) in PURE_PACKAGES):
+        return True
+    if not isinstance(function, FunctionType):
+        return False
+    code, steps = function.__code__, list(_instructions(function.__code__))
+    if any(s.opname in _WRITES or (s.opname == "STORE_DEREF" and s.argval in code.co_freevars) for s in steps):
+        return False
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & function.__globals__.keys()
+    read = [*(function.__globals__[name] for name in names), *(c.cell_contents for c in function.__closure__ or ())]
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    return all(isinstance(item, _CONSTANTS) for item in defaults) and all(is_pure(f, seen | {function}) for f in read)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)

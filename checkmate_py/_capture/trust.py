@@ -1,0 +1,131 @@
+"""Decides whether a trace does what the model's Python does.
+
+Dynamo runs Python code faithfully, and imitates all else. So a trace is trusted only if every call in it goes to more
+Python code, to PyTorch, or to a pure part of the standard library. The few parts of PyTorch that a trace gets wrong are
+named here too.
+"""
+
+import contextlib
+import functools
+import inspect
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import fx, nn
+
+from .._torch import private, private_dynamo
+from .._torch.private_dynamo import Interpreted
+from .places import Frames, frames_in, is_users, place
+from .purity import PURE_PACKAGES, is_pure, package_of
+from .trace import Trace
+
+# They ask whether they are being traced, and compute the same either way.
+_TRACING_AWARE = {"accelerate", "checkmate_py", "diffusers", "einops", "kernels", "peft", "timm", "torch",
+                  "torchvision", "transformers"}  # fmt: skip
+_TRACING_QUESTIONS = {"is_compiling", "is_dynamo_compiling"}
+_HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
+_REBINDING = {"set_", "shallow_copy_data_"}
+_SIZE_ARITHMETIC = (numpy.sqrt, numpy.prod)
+_FAITHFUL_DRAWS = {"random", "randint", "randrange", "uniform"}  # Dynamo draws these again for each call
+# Switches whose whole effect is on which ops get recorded.
+_SWITCHES = re.compile(
+    "grad_enabled|autocast|inference_mode|sdpa|nesting|saved_tensors_hooks|functorch|decompositions|dual_level"
+    "|_log_api_usage|synchronize|_assert|_check"
+)
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Why a traced step may differ from eager's. If it `is_certain`, it does."""
+
+    reason: str
+    is_certain: bool = False
+
+
+class Inspector:
+    """Tells `on_doubt` of each. `modules` are those that the traces have called."""
+
+    def __init__(self, on_doubt: Callable[[Doubt], None]) -> None:
+        self._on_doubt = on_doubt
+        self.modules = weakref.WeakValueDictionary[int, nn.Module]()
+
+    def _doubt(self, what: str, frames: Frames | None = None, is_certain: bool = False) -> None:
+        frames = private_dynamo.frames_now() if frames is None else frames
+        self._on_doubt(Doubt(f"{what}{place(frames)}", is_certain))
+
+    @contextlib.contextmanager
+    def around(self, call: Interpreted) -> Iterator[None]:
+        callee = call.callee
+        if isinstance(callee, nn.Module):
+            self.modules[id(callee)] = callee
+        elif callee is not None:
+            self._check_call(call)
+        is_cached = isinstance(callee, type(functools.cache(id)))
+        before = private_dynamo.node_count() if is_cached else 0
+        yield
+        if is_cached and private_dynamo.node_count() > before and package_of(callee.__wrapped__) not in _TRACING_AWARE:
+            self._doubt(f"it calls {callee.__name__}, whose cache a trace goes around")
+
+    def _check_call(self, call: Interpreted) -> None:
+        callee, caller = call.callee, call.caller.partition(".")[0]
+        is_aware = caller in _TRACING_AWARE or caller in sys.stdlib_module_names
+        name = call.method or str(getattr(callee, "__name__", type(callee).__name__))
+        if call.method == "apply" and issubclass(callee, torch.autograd.Function):
+            if not (call.has_plain_arguments() and is_pure(callee.forward) and is_pure(callee.backward)):
+                self._doubt(_reads_state(callee))
+            return
+        if call.method:
+            callee = next((kind for kind in callee.__mro__ if name in vars(kind)), callee)
+        package = package_of(callee)
+        if package == "torch" and name in _HOOKS:
+            self._doubt("it puts a hook on a tensor", is_certain=call.is_on_leaf())
+        elif not is_aware and (name in _TRACING_QUESTIONS or private_dynamo.is_assumed_constant(callee)):
+            self._doubt(f"it calls {name}, which answers a trace otherwise than eager")
+        elif package == "random":
+            self._doubt(f"it calls {name} of Python's generator", is_certain=name not in _FAITHFUL_DRAWS)
+        elif package == "numpy" and not any(callee is function for function in _SIZE_ARITHMETIC):
+            draws = "numpy.random" in f"{getattr(callee, '__module__', '')} {type(getattr(callee, '__self__', 0))}"
+            self._doubt(f"it calls NumPy's {name}, for which a trace uses torch's", is_certain=draws)
+        elif package in sys.stdlib_module_names and package not in PURE_PACKAGES | {"logging"} and not is_aware:
+            self._doubt(f"it calls {package}.{name}, which a trace only imitates")
+
+    def check_graph(self, module: fx.GraphModule) -> None:
+        """Call this from Dynamo's compiler."""
+        graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
+        for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call")):
+            self._check_node(node)
+        if private_dynamo.has_met_generator():
+            self._doubt("it uses Python's generator", [])
+
+    def _check_node(self, node: fx.Node) -> None:
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+        example, frames = node.meta.get("example_value"), frames_in(node.meta.get("stack_trace") or "")
+        if name in _REBINDING:
+            self._doubt("it assigns to a tensor's `.data`, or calls `set_`", frames, is_certain=True)
+        elif private_dynamo.is_data_of_tensor(node) and private.version(node.meta["example_value"]):
+            self._doubt("it writes to a tensor through `.data`", frames)
+        elif name == "_assert_async" and is_users(frames):
+            self._doubt("it has an `assert` on a tensor, whose error a trace would change", frames)
+        elif node.op != "call_function":
+            return
+        elif (package := package_of(node.target)) not in PURE_PACKAGES | _TRACING_AWARE | {"numpy"}:
+            self._doubt(f"it calls {package}.{name}, whose Python would run only once", frames)
+        elif package == "torch" and example is None and not (node.all_input_nodes or _SWITCHES.search(name)):
+            self._doubt(f"it calls {name}, which would take effect only once", frames)
+
+    def check_backward(self, trace: Trace) -> None:
+        """Dynamo does not see the backward of a custom op, which has run once, to be recorded."""
+        for function in trace.functions:
+            if not is_pure(backward := private_dynamo.backward_of(function)):
+                code = inspect.unwrap(backward).__code__
+                self._doubt(_reads_state(backward), [(code.co_filename, str(code.co_firstlineno))])
+
+
+def _reads_state(function: Any) -> str:
+    return f"{function.__name__} may read Python state in backward, which a trace holds as it was in forward"

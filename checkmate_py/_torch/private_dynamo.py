@@ -1,0 +1,127 @@
+"""A look at what Dynamo does while it interprets a model's Python. All of it is private to PyTorch."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import symbolic_convert, variables
+
+_Interpreter: Any = symbolic_convert.InstructionTranslatorBase
+_thread = threading.local()
+_installing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Interpreted:
+    """One call in the model's Python.
+
+    `callee` is the function, class or object that is called, and None if it was made during the trace. For a method
+    that Dynamo imitates, it is the object's class, and `method` the name. `caller` is the calling module's name.
+    """
+
+    callee: Any
+    method: str
+    caller: str
+    _arguments: list[Any]
+
+    def has_plain_arguments(self) -> bool:
+        """Tensors, and constants that cannot change."""
+        return all(map(_is_plain, self._arguments))
+
+    def is_on_leaf(self) -> bool:
+        return self._arguments[0].source is not None
+
+
+def _is_plain(variable: Any) -> bool:
+    variable = variable.realize()
+    if isinstance(variable, variables.TupleVariable):
+        return all(map(_is_plain, variable.items))
+    return isinstance(
+        variable, variables.TensorVariable | variables.ConstantVariable | variables.tensor.SymNodeVariable
+    )
+
+
+Listener = Callable[[Interpreted], contextlib.AbstractContextManager[None]]
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """The context that `listener` returns is put around each call that Dynamo interprets on this thread."""
+    if not hasattr(_Interpreter.call_function, "is_ours"):
+        _install()
+    earlier, _thread.listener = getattr(_thread, "listener", None), listener
+    try:
+        yield
+    finally:
+        _thread.listener = earlier
+
+
+def _install() -> None:
+    def call_function(interpreter: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if (listener := getattr(_thread, "listener", None)) is None:
+            return original(interpreter, function, args, kwargs)
+        caller = str(interpreter.f_globals.get("__name__"))
+        callee, method, own = _callee(function.realize())
+        with listener(Interpreted(callee, method, caller, [*own, *args, *kwargs.values()])):
+            return original(interpreter, function, args, kwargs)
+
+    with _installing:
+        original = _Interpreter.call_function
+        if not hasattr(original, "is_ours"):
+            call_function.is_ours = True  # type: ignore[attr-defined]
+            _Interpreter.call_function = call_function
+
+
+def _callee(variable: Any) -> tuple[Any, str, list[Any]]:
+    """What is called, the method's name, and the tensor whose method it is."""
+    held = vars(variable)
+    if isinstance(variable, variables.functions.FunctoolsPartialVariable):
+        return _callee(variable.func.realize())
+    if "obj" in held and "fn" not in held and (name := held.get("name") or held.get("method_name")):
+        owner = variable.obj.realize()
+        if isinstance(owner, variables.AutogradFunctionVariable):
+            return owner.fn_cls, name, []
+        with contextlib.suppress(NotImplementedError):
+            return owner.python_type(), name, [owner]
+    return next((held[name] for name in ("wrapper_obj", "fn", "value") if name in held), None), "", []
+
+
+def _output() -> Any:
+    return symbolic_convert.InstructionTranslator.current_tx().output
+
+
+def frames_now() -> list[tuple[str, str]]:
+    """Where Dynamo is in the model's code, innermost last."""
+    return [(frame.filename, str(frame.lineno)) for frame in torch._guards.TracingContext.extract_stack()]
+
+
+def node_count() -> int:
+    """Of the graph so far, without its inputs."""
+    return sum(node.op != "placeholder" for node in _output().current_tracer.graph.nodes)
+
+
+def has_met_generator() -> bool:
+    """Whether one of Python's generators has been used in any way."""
+    output = _output()
+    met = (getattr(variable, "random", None) for variable in output.side_effects.id_to_variable.values()
+           if isinstance(variable, variables.RandomVariable))  # fmt: skip
+    return bool(output.random_calls) or any(isinstance(item, random.Random) for item in met)
+
+
+def is_assumed_constant(function: Any) -> bool:
+    return bool(getattr(function, "_dynamo_marked_constant", False))
+
+
+def is_data_of_tensor(node: torch.fx.Node) -> bool:
+    return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+
+
+def backward_of(function: Any) -> Any:
+    """The Python code behind a custom Function's backward. torch.library wraps the user's in a function of its own."""
+    cells = zip(function.backward.__code__.co_freevars, function.backward.__closure__ or (), strict=True)
+    info = {name: cell.cell_contents for name, cell in cells}.get("info")
+    return getattr(info, "_backward_fn", None) or function.backward
