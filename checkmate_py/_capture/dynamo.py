@@ -91,6 +91,8 @@ class Capture:
                 return forward(*args, **kwargs), torch.compiler.is_compiling()
 
         watch_library(is_capturing)
+        if not torch.cuda.is_available():
+            private_autograd.start_autograd()
         self._model_name, self._guesses, self._is_strict = model_name, "", is_strict
         self._inspector, self._told = Inspector(self.weigh), set[Doubt]()
         self.modules = self._inspector.modules

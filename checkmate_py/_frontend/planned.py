@@ -40,7 +40,7 @@ class PlannedForward:
 
     def __getattr__(self, name: str) -> Any:
         """Frameworks read these from `model.forward`."""
-        if name in ("__name__", "__qualname__", "__code__", "__annotations__", "__globals__", "__closure__"):
+        if name in ("__name__", "__qualname__", "__code__", "__annotations__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 

@@ -106,6 +106,17 @@ def without_batching() -> Any:
     return _C._ExcludeDispatchKeyGuard(_BATCHING)
 
 
+@cache
+def start_autograd() -> None:
+    """Call it before any fake tensor is made, which makes up a GPU where there is none.
+
+    Autograd would start a thread for that GPU, and then refuse to run in a forked child.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), without_modes():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+        torch.autograd.Variable._execution_engine.run_backward((leaf,), (leaf.detach(),), False, False, (), True, True)
+
+
 # Hooks
 
 

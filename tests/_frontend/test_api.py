@@ -13,7 +13,7 @@ from models import Lambda, Scored, convnet, images, perceptron, table
 from torch import nn
 
 import checkmate_py as cm
-from checkmate_py._capture.dynamo import _place
+from checkmate_py._capture.places import place
 from checkmate_py._core.problem import Op, Variant
 
 
@@ -174,7 +174,7 @@ def test_an_untraceable_model_is_refused_with_the_users_line(forward):
 
 def test_a_refusal_never_points_into_this_package():
     frames = [("mine.py", "1"), (inspect.getfile(cm.optimize), "2"), (inspect.getfile(nn.Linear), "3")]
-    assert _place(frames) == ", at mine.py:1"
+    assert place(frames) == ", at mine.py:1"
 
 
 def test_there_is_no_silent_fall_back_to_eager():
