@@ -150,6 +150,7 @@ def check_module(model: object) -> nn.Module:
 
 def read_call(model: Model, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
     args = (args,) if isinstance(args, torch.Tensor) else args
-    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
+    kwargs = {} if kwargs is None or (isinstance(kwargs, tuple | list) and not kwargs) else kwargs
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping):
         raise CheckmateError("`args` must be a tuple of the model's arguments, and `kwargs` a dict.")
-    return (*bound_to(model), *args), dict(kwargs or {})
+    return (*bound_to(model), *args), dict(kwargs)

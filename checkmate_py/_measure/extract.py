@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from .._core.errors import OpTooLarge
+from .._core.names import describe_op
 from .._core.problem import Op, Problem, Step, Variant
 from .._core.progress import progress_bar
 from .._graph import Graph, GraphVariant, Node, Value
@@ -37,14 +38,15 @@ def build_problem(
                 if (not variant.spare if only is None else (node.name, variant.name) in only)
             ]
             costed = builder.with_costs(node, variants) if variants else ()
+            once = node.once or (node.kept and only is None)
+            op = Op(node.name, costed, once, node.optional, node.kind, node.module, node.line)
             if only is None and not costed and not node.optional:
                 raise OpTooLarge(
-                    f"{node.name}{f' in {node.module}' if node.module else ''} does not fit in the device's memory "
-                    "even on its own. Use a smaller batch, or free some memory."
+                    f"{describe_op(op)} does not fit in the device's memory even on its own. Use a smaller batch, or "
+                    "free some memory."
                 )
             if costed or not node.optional:
-                once = node.once or (node.kept and only is None)
-                ops.append(Op(node.name, costed, once, node.optional, node.kind, node.module, node.line))
+                ops.append(op)
             bar.update()
     values = {value.name: builder.size(value) for node in graph.nodes for value in node.variants[0].outputs}
     results = tuple(value.name for value in graph.results)

@@ -73,7 +73,11 @@ class Planner:
         self.options, self.loaded = options, loaded
         self.schedules = [loaded] if loaded else []
         self._modes: dict[int, set[Hashable]] = {}  # those in which each schedule, by its number, has served
-        self.trusts_traces = False  # it was saved with traced schedules by a release that had no other kind
+        self.trusts_traces = False  # it was saved with traced schedules by the release that had no other kind
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only that release pickled the planner itself."""
+        vars(self).update({"trusts_traces": bool(state["schedules"])} | state)
 
     def copy(self) -> "Planner":
         twin = Planner(self.options, self.loaded)
@@ -169,7 +173,7 @@ def planner_from_data(data: dict[str, Any]) -> Planner:
         options = replace(options, capture=schedules[0].capture)
     planner = Planner(options, schedules[0] if data["is_loaded"] else None)
     planner.schedules, planner._modes = schedules, {at: set(modes) for at, modes in data["modes"].items()}
-    planner.trusts_traces = data.get("trusts_traces", data["version"] == 1 and bool(schedules))
+    planner.trusts_traces = data.get("trusts_traces", False)
     return planner
 
 

@@ -194,7 +194,7 @@ def test_there_is_no_silent_fall_back_to_eager():
         (lambda: cm.optimize(nn.ReLU(), schedule="file.pkl"), "checkmate_py.load"),
         (lambda: cm.optimize(nn.ReLU(), "min", solver="none"), "no solver"),
         (lambda: cm.optimize(nn.ReLU(), "min", reserve="5%"), "reserve"),
-        (lambda: cm.plan(nn.Linear(3, 3), (torch.ones(2, 4),), budget="min", capture="trace"), "Cannot trace Linear"),
+        (lambda: cm.plan(nn.Linear(3, 3), torch.ones(2, 3), torch.ones(2)), "`kwargs` a dict"),
         (lambda: cm.plan(nn.Linear(3, 3, device="meta"), (torch.ones(3, device="meta"),), budget="min"), "device meta"),
         (lambda: cm.plan(nn.Identity(), (torch.ones(3),), budget="min"), "nothing to plan"),
     ],
