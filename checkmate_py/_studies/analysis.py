@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -33,11 +34,15 @@ class Analysis:
         known = {(op.name, variant.name): (op, variant) for op in problem.ops for variant in op.variants}
         self.ran: list[tuple[Op, Variant]] = [known[step] for step in schedule.steps]
         self.replay, self.buffers = simulate(problem, schedule.steps), buffers_of(problem, schedule.steps)
-        self.names = Names(problem)
         self.maker = self.names.maker
         self.turn = next((at for at, (op, _) in enumerate(self.ran) if op.kind == "boundary"), len(self.ran))
         first = {op.name: at for at, (op, _) in reversed(list(enumerate(self.ran)))}
         self.is_again = [first[op.name] != at for at, (op, _) in enumerate(self.ran)]
+
+    @cached_property
+    def names(self) -> Names:
+        """A report that an earlier release pickled comes without them."""
+        return Names(self.schedule.problem)
 
     def kind_of(self, value: str) -> str:
         return "gradients" if self.maker[value].kind in ("backward", "boundary") else "activations"

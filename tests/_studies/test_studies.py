@@ -200,6 +200,12 @@ def only_four():
     return Lambda(lambda self, x: self.net(x.view(4, 16)), net=perceptron(1))
 
 
+def test_a_percentage_without_its_sign_is_pointed_out_before_a_model_is_measured(caplog):
+    with pytest.raises(cm.CheckmateError, match="Expected a torch"):
+        cm.compare(None, budgets=[60, "45%", 6000])
+    assert [record.getMessage().partition(".")[0] for record in caplog.records] == ["The budget is 60 bytes"]
+
+
 def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
     found = cm.compare(chain(4, size=20), budgets=range(50, 90, 30), solver="rotor", jobs=1)
     assert [(cell.method, cell.status == "infeasible") for cell in found.cells] == [("rotor", True), ("rotor", False)]
