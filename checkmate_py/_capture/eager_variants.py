@@ -65,4 +65,6 @@ def _functional_twin(record: Record, target: Ref) -> Any:
         return None
     if record.op is aten.mul_.Scalar and target.layout.dtype not in (torch.float32, torch.float64):
         return None  # it swaps its operands, and so rounds the number first
+    if target.layout.dtype.is_complex:
+        return None  # a loop in place may be compiled without fused products
     return None if name[:-1] in PREDICATES else twin_of(record.op, name[:-1])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._torch import private, private_autograd
 from .._torch.flags import library_flags
+from .._torch.ops import same_without_statistics
 from .._torch.private_autograd import is_outside_function, storage_key, version
 from .costs import FREE, Cost, Costs
 from .facts import Facts
@@ -65,8 +66,8 @@ class Recorder:
         replays = replays and (not facts.is_special or facts.repeats(args, kwargs, self.stream is not None))
         writes = facts.statistics if facts.statistics and args[5] else facts.writes
         operands = self._reads(facts, arguments.operands, writes)
-        if facts.statistics and args[5] and args[1] is None and args[3] is not None:
-            replays = replays and args[3].dtype == args[0].dtype  # the statistics would decide the precision
+        if facts.statistics and args[5]:
+            replays = replays and same_without_statistics(args[0], args[1], args[3:5])
         replays = self._can_read_again(operands) and replays
         has_gradient = any(operand.tensor.requires_grad for operand in operands) and torch.is_grad_enabled()
         is_weight = False

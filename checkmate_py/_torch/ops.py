@@ -1,5 +1,6 @@
 """Facts about ATen ops that both capture and the variants need."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,21 @@ _UNTAGGED = {
 
 def is_pointwise(op: Any) -> bool:
     return torch.Tag.pointwise in op.tags or private.op_name(op).removesuffix("_") in _UNTAGGED
+
+
+def is_known(op: Any) -> bool:
+    """Whether its schema and tags tell all that it does. Any other op may draw, or have effects of its own."""
+    return op.namespace in ("aten", "prims") or (op.namespace == "bitsandbytes" and not private.schema(op).is_mutable)
+
+
+def same_without_statistics(x: Any, weight: Any, statistics: Sequence[Any]) -> bool:
+    """Whether a batch norm in training gives the same bits without these running statistics. Tensors, or layouts.
+
+    Strided ones choose another kernel. Without a weight, they decide the precision.
+    """
+    given = [each for each in statistics if each is not None]
+    strides = (each.stride() if isinstance(each, torch.Tensor) else each.stride for each in given)
+    return all(s == (1,) for s in strides) and (weight is not None or all(each.dtype == x.dtype for each in given))
 
 
 def product_kind(op: Any) -> Product | None:
