@@ -1,4 +1,4 @@
-"""Makes side effects safe to schedule: writes to graph inputs, random draws, and checks.
+"""Makes side effects safe to schedule: writes to graph inputs, random draws, checks, and unknown ops.
 
 Each runs once, on its own side of the boundary, in eager's order. Tokens say so to the solver.
 """
@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from .._graph import GraphVariant, Kind, Layout, Node, Ref, Value, runtime
+from .._graph import Graph, GraphVariant, Kind, Layout, Node, Ref, Value, runtime
 from .._torch import private
-from .._torch.ops import BATCH_NORMS
+from .._torch.ops import BATCH_NORMS, is_known, same_without_statistics
 from .trace import Record
 
 _RANDOM = "generator"
+_NEED_NO_STATISTICS = BATCH_NORMS - {torch.ops.aten._native_batch_norm_legit.default}
 
 
 class Effects:
@@ -42,9 +43,11 @@ class Effects:
         if not node.variants[0].outputs and not touched:
             things.append(node)
             node.once = True
-        if record.op in BATCH_NORMS and len(touched) == len(record.writes) > 0:
+        if record.op in _NEED_NO_STATISTICS and len(touched) == len(record.writes) > 0:
             # The outputs do not depend on the running statistics, so the op may run again without them.
             node.variants = [replace(v, args_again=(*v.args[:3], None, None, *v.args[5:])) for v in node.variants]
+            x, weight, _, *statistics = (ref and ref.layout for ref in record.args[:5])
+            node.kept = not same_without_statistics(x, weight, statistics)
         elif touched:
             node.once = True
         if things:
@@ -92,6 +95,29 @@ class Effects:
         self._chain(saver, [_RANDOM])
         node.variants = [replace(variant, generator_state=state) for variant in node.variants]
         return saver
+
+
+def is_unknown(node: Node) -> bool:
+    function = node.variants[0].function
+    return isinstance(function, private.OpOverload) and not is_known(function)
+
+
+def order_unknown_ops(graph: Graph) -> None:
+    """Such an op may draw, or have effects of its own. So it runs once, in eager's order among the ops that draw.
+
+    Call this on a graph that has its names. The fingerprint stays, so that stored schedules do too.
+    """
+    last: Node | None = None
+    for node in graph.nodes:
+        variant, unknown = node.variants[0], is_unknown(node)
+        if unknown and variant.token is None:
+            token = Value(None, f"{node.name}.done")
+            node.variants = [replace(each, token=token) for each in node.variants]
+        draws = variant.generator_state is not None or variant.function is runtime.generator_state
+        if unknown or draws or node is graph.boundary:
+            if last is not None and (unknown or is_unknown(last)):
+                node.follows = (last.variants[0].outputs[-1],)
+            node.kept, last = node.kept or unknown, node
 
 
 def _is_random(record: Record) -> bool:

@@ -10,7 +10,7 @@ from .._core.errors import CannotTrace
 from .._graph import Gradient, Graph, GraphVariant, Kind, Node, Ref, Value, refs_in
 from .._torch import private
 from .eager_variants import eager_variants
-from .effects import Effects
+from .effects import Effects, is_unknown, order_unknown_ops
 from .trace import Record, Trace
 
 
@@ -55,6 +55,7 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
     _drop_unused(graph)
     _mark_once(graph)
     _name(graph)
+    order_unknown_ops(graph)
     return graph
 
 
@@ -104,7 +105,7 @@ def _drop_unused(graph: Graph) -> None:
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
         variant = node.variants[0]
-        if variant.token is not None or needed.intersection(variant.outputs):
+        if variant.token is not None or is_unknown(node) or needed.intersection(variant.outputs):
             needed.update(variant.inputs)
             kept.append(node)
     graph.nodes = kept[::-1]

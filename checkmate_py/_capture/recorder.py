@@ -19,6 +19,7 @@ from .trace import Origin, Question, Record, Trace
 aten = torch.ops.aten
 
 _BATCH_NORM_BACKWARDS = {aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default}
+_CHOICES = ("Clamp", "Fmax", "Fmin", "Maximum", "Minimum")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -51,6 +52,7 @@ class Recorder(private.TorchDispatchMode):
         self.records = trace.forward
         self.origin = Origin()
         self.origin_of_autograd_node: dict[int | None, Origin] = {}
+        self.autograd_nodes: dict[int | None, Any] = {}  # by number, once forward has run
         self.last_autograd_node: int | None = None
         self._values: dict[int, Value] = {}
         self._storages: list[torch.UntypedStorage] = []  # a freed storage's key could come up again
@@ -88,6 +90,8 @@ class Recorder(private.TorchDispatchMode):
         if op is aten._conj.default and isinstance(args[0], complex):  # autograd has saved the number as a tensor
             options = {"dtype": torch.complex128, "device": torch.device("cpu")}
             args = (self.__torch_dispatch__(aten.scalar_tensor.default, (), args, options),)
+        if op is aten.masked_fill.Scalar and self._fills_in_place(args[0]):
+            op = aten.masked_fill_.Scalar
         self._check_offsets(op, args, kwargs)
         if _is_view(op):
             with private.enable_python_dispatcher():
@@ -115,6 +119,13 @@ class Recorder(private.TorchDispatchMode):
         origin = self.origin_of_autograd_node.get(self.last_autograd_node, self.origin)
         self.records.append(Record(op, _without_unread(op, arg_refs), kwarg_refs, returns, writes, origin))
         return result
+
+    def _fills_in_place(self, tensor: torch.Tensor) -> bool:
+        """Some formulas do in eager, and make a contiguous copy only for tracers. Later sums would round otherwise."""
+        node = self.autograd_nodes.get(self.last_autograd_node)
+        if node is None or not node.name().startswith(_CHOICES) or tensor.is_contiguous():
+            return False
+        return self.records[-1].op is aten.where.self and self.records[-1].returns == (self.ref(tensor).value,)
 
     def _check_offsets(self, op: Any, args: Any, kwargs: Any) -> None:
         """The trace counts from a tensor's first element, wherever in its storage that lies."""

@@ -72,6 +72,7 @@ class Trace:
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
     baked: "Trace | None" = None  # for inference: with the folded weights as constants, made from today's inputs
     function: Callable[..., Any] | None = None  # Dynamo's graph, which runs the same forward in eager
+    inexact: str = ""  # why even its own ops may round otherwise than eager's
     feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
     functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded
 

@@ -16,6 +16,7 @@ from .._torch import private, private_autograd
 from .folding import fold
 from .places import frames_in, source_line
 from .recorder import Recorder, Untraceable, plain
+from .rounding import rounds_otherwise
 from .trace import Origin, Symbol, Trace
 
 log = logging.getLogger("checkmate_py")
@@ -82,6 +83,7 @@ def _trace(module: fx.GraphModule, examples: list[Any], constants: list[torch.Te
             trace.returned = map_leaves(returned, lambda x: recorder.ref(x) if torch.is_tensor(x) else plain(x))
             trace.outputs = [recorder.ref(output) for output in outputs]
             _trace_backward(trace, recorder, arguments, outputs)
+            trace.inexact = rounds_otherwise(module, recorder.autograd_nodes.values())
         except Exception as error:
             stack = interpreter.stack or interpreter.stack_of_autograd_node.get(recorder.last_autograd_node, "")
             raise TraceFailure(str(error).strip().partition("\n")[0] or repr(error), stack) from error
@@ -133,7 +135,7 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
     leaves = {at: a for at, a in enumerate(arguments) if isinstance(a, torch.Tensor) and a.requires_grad}
     if not roots:
         return
-    reached_from = _follow_autograd(trace, roots, leaves)
+    reached_from = _follow_autograd(recorder, roots, leaves)
     recorder.records, recorder.origin = trace.backward, Origin()
     incoming = [tangent for tangent in tangents if tangent is not None]
     with recorder, private.without_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -146,13 +148,14 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
 
 
 def _follow_autograd(
-    trace: Trace, roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]
+    recorder: Recorder, roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]
 ) -> dict[int, frozenset[int]]:
     """For each leaf, the outputs that autograd can reach it from. The trace gets its `feeds` and `functions`."""
+    trace = recorder.trace
     starts, ends = (
         {at: tuple(torch.autograd.graph.get_gradient_edge(t)[:2]) for at, t in d.items()} for d in (roots, leaves)
     )
-    graph, pending = nx.DiGraph(), list(starts.values())  # of autograd's edges: a node, and one of its outputs
+    graph, pending = nx.DiGraph(), list[Any](starts.values())  # of autograd's edges: a node, and one of its outputs
     graph.add_nodes_from(pending)
     while pending:
         edge = pending.pop()
@@ -162,6 +165,7 @@ def _follow_autograd(
     reach = {at: nx.descendants(graph, start) | {start} for at, start in starts.items()}
     feeds = {at: frozenset(other for other in reach if start in reach[other]) - {at} for at, start in starts.items()}
     trace.feeds = {at: others for at, others in feeds.items() if others}
+    recorder.autograd_nodes = {private_autograd.node_number(node): node for node, _ in graph}
     trace.functions = {private_autograd.function_of(node) for node, _ in graph if private_autograd.is_custom(node)}
     return {source: frozenset(at for at in reach if end in reach[at]) for source, end in ends.items()}
 

@@ -179,7 +179,7 @@ Kind = Literal["forward", "backward", "intermediate", "boundary"]
 class Node:
     """An op. Its first variant is the one that eager runs.
 
-    A new plan runs a `kept` op once. A stored schedule that runs it again is still valid.
+    A new plan runs a `kept` op once, and any op after the tokens that it `follows`. A stored schedule need not.
     """
 
     name: str
@@ -190,6 +190,7 @@ class Node:
     optional: bool = False
     line: str = ""
     kept: bool = False
+    follows: tuple[Value, ...] = ()
     has_gradient: bool = True  # it is False in a forward op that autograd does not follow
 
 
