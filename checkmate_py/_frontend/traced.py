@@ -65,7 +65,7 @@ class TracedEngine:
 
     def doubt(self) -> Doubt | None:
         """About a call that is made now. It need not hold for the next."""
-        return self._surroundings and self._surroundings.doubt(self._capture.modules)
+        return self._surroundings.doubt(self._capture.modules) if self._surroundings else None
 
     def run(self, call: Call) -> Any:
         if doubt := self.doubt():
