@@ -108,9 +108,10 @@ class Capture:
         if private.dynamo_is_off():
             raise _switched_off()
         guesses, python_state = self._guesses, random.getstate()
+        flags = repr((kernel_flags(), self._inspector.patches()))
         while True:
             try:
-                return self._call_once(runner, (args, kwargs, repr(kernel_flags()), guesses))
+                return self._call_once(runner, (args, kwargs, flags, guesses))
             except WrongGuess as wrong:  # nothing has run yet, but Dynamo has drawn the numbers that it will need
                 guesses = self._guesses = wrong.guesses
                 random.setstate(python_state)

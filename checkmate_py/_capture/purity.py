@@ -1,9 +1,11 @@
-"""Whether a function's result follows from its arguments alone, as far as its bytecode shows."""
+"""What a function's bytecode shows: whether it reads more than its arguments, and whether it catches errors."""
 
 import dis
 import inspect
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -46,6 +48,13 @@ def is_pure(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
     read = [*(function.__globals__[name] for name in names), *(c.cell_contents for c in function.__closure__ or ())]
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return all(isinstance(item, _CONSTANTS) for item in defaults) and all(is_pure(f, seen | {function}) for f in read)
+
+
+@lru_cache(1024)
+def catches_errors(code: CodeType) -> bool:
+    """Whether it has an `except` clause. A bare one drops the error as soon as it is entered."""
+    names = [step.opname for step in dis.get_instructions(code)]
+    return any("EXC_MATCH" in name for name in names) or ("PUSH_EXC_INFO", "POP_TOP") in pairwise(names)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -5,6 +5,7 @@ Python code, to PyTorch, or to a pure part of the standard library. The few part
 named here too.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -22,13 +23,15 @@ from torch import fx, nn
 from .._torch import private, private_dynamo
 from .._torch.private_dynamo import Interpreted
 from .places import Frames, frames_in, is_users, place
-from .purity import PURE_PACKAGES, is_pure, package_of
+from .purity import PURE_PACKAGES, catches_errors, is_pure, package_of
 from .trace import Trace
 
 # They ask whether they are being traced, and compute the same either way.
 _TRACING_AWARE = {"accelerate", "checkmate_py", "diffusers", "einops", "kernels", "peft", "timm", "torch",
                   "torchvision", "transformers"}  # fmt: skip
 _TRACING_QUESTIONS = {"is_compiling", "is_dynamo_compiling"}
+_IMITATED = sys.stdlib_module_names - PURE_PACKAGES - {"logging"}
+_CACHED = type(functools.cache(id))
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 _REBINDING = {"set_", "shallow_copy_data_"}
 _SIZE_ARITHMETIC = (numpy.sqrt, numpy.prod)
@@ -54,6 +57,14 @@ class Inspector:
     def __init__(self, on_doubt: Callable[[Doubt], None]) -> None:
         self._on_doubt = on_doubt
         self.modules = weakref.WeakValueDictionary[int, nn.Module]()
+        self._forwards: dict[type[nn.Module], Any] = {}
+        self._patches = 0
+
+    def patches(self) -> int:
+        """How often a module's class has had its `forward` replaced. Dynamo does not watch PyTorch's own classes."""
+        if any(kind.forward is not forward for kind, forward in self._forwards.items()):
+            self._forwards, self._patches = {kind: kind.forward for kind in self._forwards}, self._patches + 1
+        return self._patches
 
     def _doubt(self, what: str, frames: Frames | None = None, is_certain: bool = False) -> None:
         frames = private_dynamo.frames_now() if frames is None else frames
@@ -64,17 +75,21 @@ class Inspector:
         callee = call.callee
         if isinstance(callee, nn.Module):
             self.modules[id(callee)] = callee
+            self._forwards.setdefault(type(callee), type(callee).forward)
         elif callee is not None:
             self._check_call(call)
-        is_cached = isinstance(callee, type(functools.cache(id)))
-        before = private_dynamo.node_count() if is_cached else 0
+        is_cached = isinstance(callee, _CACHED) and not _is_aware(callee.__wrapped__.__module__)
+        is_tried = not _is_aware(call.caller) and catches_errors(call.code)
+        before = private_dynamo.node_count() if is_cached or is_tried else 0
         yield
-        if is_cached and private_dynamo.node_count() > before and package_of(callee.__wrapped__) not in _TRACING_AWARE:
+        has_ops = (is_cached or is_tried) and private_dynamo.node_count() > before
+        if is_cached and (has_ops or not is_pure(callee.__wrapped__)):
             self._doubt(f"it calls {callee.__name__}, whose cache a trace goes around")
+        elif is_tried and has_ops:
+            self._doubt("it runs ops in a function with an `except`, which a trace would never reach")
 
     def _check_call(self, call: Interpreted) -> None:
-        callee, caller = call.callee, call.caller.partition(".")[0]
-        is_aware = caller in _TRACING_AWARE or caller in sys.stdlib_module_names
+        callee, is_aware = call.callee, _is_aware(call.caller)
         name = call.method or str(getattr(callee, "__name__", type(callee).__name__))
         if call.method == "apply" and issubclass(callee, torch.autograd.Function):
             if not (call.has_plain_arguments() and is_pure(callee.forward) and is_pure(callee.backward)):
@@ -92,7 +107,7 @@ class Inspector:
         elif package == "numpy" and not any(callee is function for function in _SIZE_ARITHMETIC):
             draws = "numpy.random" in f"{getattr(callee, '__module__', '')} {type(getattr(callee, '__self__', 0))}"
             self._doubt(f"it calls NumPy's {name}, for which a trace uses torch's", is_certain=draws)
-        elif package in sys.stdlib_module_names and package not in PURE_PACKAGES | {"logging"} and not is_aware:
+        elif not is_aware and (package in _IMITATED or callee is collections.deque):
             self._doubt(f"it calls {package}.{name}, which a trace only imitates")
 
     def check_graph(self, module: fx.GraphModule) -> None:
@@ -105,13 +120,18 @@ class Inspector:
 
     def _check_node(self, node: fx.Node) -> None:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        example, frames = node.meta.get("example_value"), frames_in(node.meta.get("stack_trace") or "")
+        example: Any = node.meta.get("example_value")
+        frames = frames_in(node.meta.get("stack_trace") or "")
         if name in _REBINDING:
             self._doubt("it assigns to a tensor's `.data`, or calls `set_`", frames, is_certain=True)
         elif private_dynamo.is_data_of_tensor(node) and private.version(node.meta["example_value"]):
             self._doubt("it writes to a tensor through `.data`", frames)
         elif name == "_assert_async" and is_users(frames):
             self._doubt("it has an `assert` on a tensor, whose error a trace would change", frames)
+        elif node.target is getattr and node.args[1] in ("is_leaf", "retains_grad") and is_users(frames):
+            self._doubt(f"it reads a tensor's `{node.args[1]}`, which a trace takes to stay as it is", frames)
+        elif name.startswith("wrapped_") and getattr(example, "ndim", 0) and not example.requires_grad:
+            self._doubt("it computes with NumPy arrays, for which a trace uses tensors", frames)
         elif node.op != "call_function":
             return
         elif (package := package_of(node.target)) not in PURE_PACKAGES | _TRACING_AWARE | {"numpy"}:
@@ -125,6 +145,11 @@ class Inspector:
             if not is_pure(backward := private_dynamo.backward_of(function)):
                 code = inspect.unwrap(backward).__code__
                 self._doubt(_reads_state(backward), [(code.co_filename, str(code.co_firstlineno))])
+
+
+def _is_aware(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in _TRACING_AWARE or package in sys.stdlib_module_names
 
 
 def _reads_state(function: Any) -> str:

@@ -16,6 +16,7 @@ from .._graph import Layout, runtime
 from .._torch import private
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
+from .overlap import Overlap
 from .program import Program
 from .rerun import Rerun, refusal, unusual_need
 from .watch import Watch
@@ -36,8 +37,11 @@ class _Pending:
         self.flags = library_flags()
         self.rerun: Rerun | None = None
         self.watches: list[tuple[int, Watch, frozenset[int]]] = []  # an output, and those computed from it
+        self.overlaps: list[Overlap] = []
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
+        for overlap in self.overlaps:
+            overlap.check(gradients)
         program, watches = self.program, [entry for entry in self.watches if entry[1].is_wanted]
         hooks = {at: partial(watch.pass_on, gradients[at]) for at, watch, _ in watches}
         is_partial = any(gradients[other] is not None for *_, others in watches for other in others)
@@ -103,7 +107,7 @@ class _Pending:
             self.arena.give_back(self.block)
             self.block = None
         if self.saved is None:
-            self.inputs = {}
+            self.inputs, self.overlaps = {}, []
 
 
 class _Link(torch.autograd.Function):
@@ -167,4 +171,5 @@ def run_step(
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
     outputs = list(_Head.apply(work, outputs, link))
     work.watches = [(at, Watch(outputs[at]), others) for at, others in feeds.items()]
+    work.overlaps = [Overlap(outputs, pair) for pair in program.overlapping]
     return outputs

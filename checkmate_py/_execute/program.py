@@ -8,6 +8,7 @@ from .._core.problem import Step
 from .._graph import Gradient, Graph, GraphVariant, Node, Ref, Value, runtime
 from .._torch.device import hardware
 from .codegen import Writer
+from .overlap import overlapping_outputs
 
 _FORWARD = "forward(x, a)"
 _BACKWARD = "backward(x, a, saved, tangents)"
@@ -67,6 +68,7 @@ class Program:
         self.overwritten_saved = {at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)}
         outputs = {ref.value for ref in graph.outputs}
         self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
+        self.overlapping = overlapping_outputs(graph)
         self._undone = [run.variant.undoes for run in runs if run.variant.undoes]
         self._forward_writer = self._write_forward(runs[:turn])
         self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)

@@ -5,6 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,12 +21,14 @@ class Interpreted:
     """One call in the model's Python.
 
     `callee` is the function, class or object that is called, and None if it was made during the trace. For a method
-    that Dynamo imitates, it is the object's class, and `method` the name. `caller` is the calling module's name.
+    that Dynamo imitates, it is the object's class, and `method` the name. `caller` is the calling module's name,
+    and `code` the calling function's.
     """
 
     callee: Any
     method: str
     caller: str
+    code: CodeType
     _arguments: list[Any]
 
     def has_plain_arguments(self) -> bool:
@@ -66,7 +69,7 @@ def _install() -> None:
             return original(interpreter, function, args, kwargs)
         caller = str(interpreter.f_globals.get("__name__"))
         callee, method, own = _callee(function.realize())
-        with listener(Interpreted(callee, method, caller, [*own, *args, *kwargs.values()])):
+        with listener(Interpreted(callee, method, caller, interpreter.f_code, [*own, *args, *kwargs.values()])):
             return original(interpreter, function, args, kwargs)
 
     with _installing:

@@ -228,6 +228,18 @@ def test_a_hook_on_a_hidden_state_gets_its_whole_gradient(script, goes_live):
         script(optimized(model, capture="trace"), x)
 
 
+@pytest.mark.parametrize("changed, used, is_refused", [(0, 1, True), (1, 0, True), (0, 0, False), (1, 2, False)])
+def test_an_output_that_is_changed_in_place_under_another_is_right_or_refused(changed, used, is_refused):
+    def script(m):
+        outputs = m(table())
+        outputs[changed].mul_(2)
+        loss_of(outputs[used]).backward()
+
+    model = Lambda(lambda m, x: (y := m.net(x) * 2, y[:, :8], y[:, 8:]), net=perceptron(2))
+    with pytest.raises(cm.CheckmateError, match="shares its memory") if is_refused else contextlib.nullcontext():
+        assert_as_eager(model, script)
+
+
 def test_a_frozen_model_keeps_state_that_forward_rebinds():
     def forward(m, x):
         y = m.linear(x) + m.carry

@@ -1,5 +1,6 @@
 """A trace is used only where it does what the model's Python does."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -127,6 +128,23 @@ def decayed(m, x):
     return x
 
 
+def forgiving(_, x):
+    try:
+        return x @ torch.linalg.cholesky(x.T @ x - GAIN * 1e3 * torch.eye(16))
+    except RuntimeError:
+        return x
+
+
+def remembering(m, x):
+    m.recent.append(x.detach().mean(0))
+    return x + sum(m.recent)
+
+
+@functools.cache
+def first_gain():
+    return SETTINGS["gain"]
+
+
 UNFAITHFUL = {
     "sample": (lambda _, x: x[:, random.sample(range(16), 16)], "sample of Python's generator"),
     "shuffle": (shuffled, "shuffle of Python's generator"),
@@ -146,6 +164,11 @@ UNPROVEN = {
     "class": (lambda _, x: ReadsItsClass.apply(x), "ReadsItsClass may read Python state"),
     "op": (lambda _, x: STATEFUL_OP(x), "may read Python state"),
     "cache": (lambda _, x: x @ projection(16), "projection, whose cache"),
+    "cached number": (lambda _, x: x * first_gain(), "first_gain, whose cache"),
+    "except": (forgiving, "with an `except`"),
+    "deque": (remembering, "collections.append"),
+    "is_leaf": (lambda _, x: x * (2 if x.is_leaf else 3), "`is_leaf`"),
+    "arrays": (lambda m, x: x * torch.as_tensor(m.counts / 3).float(), "NumPy arrays"),
     "is_compiling": (lambda _, x: x * (2 if torch.compiler.is_compiling() else 3), "is_compiling"),
     "allow_in_graph": (lambda _, x: opaque(x), "opaque, whose Python"),
     "assume_constant_result": (lambda _, x: x * said_to_be_constant(), "said_to_be_constant"),
@@ -155,7 +178,8 @@ UNPROVEN = {
 @pytest.mark.parametrize("name", UNFAITHFUL | UNPROVEN)
 def test_what_a_trace_may_get_wrong_runs_live(name, caplog):
     middle, reason = (UNFAITHFUL | UNPROVEN)[name]
-    assert set(captures_of(between(middle, generator=random.Random(0)))) == {"live"}
+    model = between(middle, generator=random.Random(0), recent=collections.deque(maxlen=2), counts=numpy.arange(16))
+    assert set(captures_of(model)) == {"live"}
     (said,) = (message for message in caplog.messages if "captured live" in message)
     assert reason in said and ("test_trust.py:" in said or not reason)
 
@@ -207,6 +231,16 @@ def test_python_counters_advance_as_in_eager():
         return three_steps(m), m.calls, next(m.counter)
 
     captures_of(between(counted), script)
+
+
+def test_a_class_of_pytorchs_that_is_patched_later(monkeypatch):
+    def script(m):
+        three_steps(m)
+        with monkeypatch.context() as patch:
+            patch.setattr(nn.GELU, "forward", lambda _, x: x.sin())
+            return three_steps(m)
+
+    assert captures_of(perceptron(2), script) == ["trace", "trace"]
 
 
 def test_a_lazy_model_starts_as_in_eager_and_is_traced_afterwards():
