@@ -1,11 +1,12 @@
 """One training step of a model, captured either way and not run: what `plan`, `extract` and the studies work on."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from .._capture import Capture, check_traceable
+from .._capture import Capture, Doubt, Trace, check_traceable
 from .._core.errors import CannotTrace
 from .._core.problem import Problem
 from .._core.schedule import LIVE, TRACE, Schedule
@@ -73,9 +74,13 @@ def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> Capt
         capture = Capture(traced_forward(forward, options.drop_logits), name, is_strict=may_be_live(options))
         if doubt := Surroundings(model).doubt({}):
             capture.weigh(doubt)
-        return capture.peek(
-            lambda trace, given: CapturedCall.of(name, trace, given, call, options.exact, options.arena), *call
-        )
+
+        def captured(trace: Trace, given: Sequence[Any]) -> CapturedCall:
+            if options.exact and trace.inexact:
+                capture.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
+            return CapturedCall.of(name, trace, given, call, options.exact, options.arena)
+
+        return capture.peek(captured, *call)
 
 
 class _Traced:

@@ -108,6 +108,8 @@ class TracedEngine:
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
         options = self._planner.options
+        if options.exact and trace.inexact:
+            self._capture.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
         captured = CapturedCall.of(name_of(self._module), trace, arguments, call, options.exact, options.arena)
         self._arena.clear()
         kind = captured.graph.device.type
@@ -116,7 +118,8 @@ class TracedEngine:
         schedule = self._planner.schedule_for(captured, (kind, autocast, flags))
         programs = [_program(captured, schedule, steps) for steps in schedule.step_lists]
         names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
-        return _Ready(programs, captured.returned, schedule, "generator_state" in names, "snapshot" in names)
+        draws = "generator_state" in names or any(node.follows for node in captured.graph.nodes)
+        return _Ready(programs, captured.returned, schedule, draws, "snapshot" in names)
 
 
 def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:

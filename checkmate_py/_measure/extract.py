@@ -38,6 +38,8 @@ def build_problem(
                 if (not variant.spare if only is None else (node.name, variant.name) in only)
             ]
             costed = builder.with_costs(node, variants) if variants else ()
+            if only is None and node.follows:
+                costed = tuple(replace(v, inputs=(*v.inputs, *(token.name for token in node.follows))) for v in costed)
             once = node.once or (node.kept and only is None)
             op = Op(node.name, costed, once, node.optional, node.kind, node.module, node.line)
             if only is None and not costed and not node.optional:

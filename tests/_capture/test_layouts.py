@@ -110,3 +110,25 @@ def test_a_product_in_place_that_runs_again_rounds_its_number_as_eager_does():
     (node,) = (node for node in capture(model, x)[0].graph.nodes if node.name == "mul_2")
     assert not torch.equal(torch.ops.aten.mul.Scalar(x, 0.693), torch.ops.aten.mul_.Scalar(x.clone(), 0.693))
     assert {variant.function for variant in node.variants} == {torch.ops.aten.mul_.Scalar}
+
+
+@pytest.mark.parametrize("how", ["trace", "live"])
+def test_a_batch_norm_with_strided_statistics_is_not_run_without_them(how):
+    norms = [nn.BatchNorm2d(6) for _ in range(4)]
+    for norm in norms:
+        norm.running_mean, norm.running_var = torch.zeros(12)[::2], torch.ones(12)[::2]
+    assert_trains_as_eager(After(torch.sin, *norms), on(torch.randn(16, 6, 9, 9)), capture=how)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: h.prod(1),
+        lambda h: h.masked_fill(h > 0, h[0, 0]),
+        lambda h: torch.addcdiv(h, h.sin(), h.exp(), value=0.3),
+    ],
+)
+def test_what_a_trace_rounds_otherwise_is_live_if_it_must_be_exact(function):
+    script = on(torch.randn(32, 8))
+    assert captures(assert_trains_as_eager(After(function), script)) == {"live"}
+    assert captures(assert_trains_as_eager(After(function), script, 1e-5)) == {"trace"}
