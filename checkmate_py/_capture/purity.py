@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .._torch import private_dynamo
+
 PURE_PACKAGES = frozenset({
     "torch", "builtins", "abc", "bisect", "cmath", "collections", "contextlib", "copy", "dataclasses", "enum",
     "functools", "heapq", "inspect", "itertools", "math", "numbers", "operator", "re", "string", "types", "typing",
@@ -35,6 +37,8 @@ def package_of(thing: Any) -> str:
 
 def is_pure(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
     """Even a number counts as state if it has a name outside the function, because the name can be bound anew."""
+    if isinstance(function, private_dynamo.OPS):  # it is recorded, and runs at every step
+        return True
     function = inspect.unwrap(function) if callable(function) else function
     is_code = isinstance(function, ModuleType | type) or inspect.isroutine(function)
     if is_code and (function in seen or package_of(function) in PURE_PACKAGES):

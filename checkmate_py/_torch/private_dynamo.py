@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch._dynamo import symbolic_convert, variables
 
+OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+
 _Interpreter: Any = symbolic_convert.InstructionTranslatorBase
 _thread = threading.local()
 _installing = threading.Lock()
