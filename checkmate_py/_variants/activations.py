@@ -8,7 +8,7 @@ import torch
 
 from .._graph import GraphVariant, Node, Ref
 from .._torch import private
-from .context import Context
+from .context import FLOATS, Context
 from .registry import provides
 
 aten = torch.ops.aten
@@ -21,17 +21,19 @@ FORWARD_OF: dict[Any, str] = {
 _DEFAULTS = {"relu": (), "leaky_relu": (0.01,), "hardtanh": (-1, 1)}
 
 
+def _shows_its_piece(name: str, settings: tuple[Any, ...], dtype: torch.dtype) -> bool:
+    """A bound that the dtype cannot hold is rounded in the output, which may then lie inside it."""
+    if name == "hardtanh":
+        return settings[0] < settings[1] and all(torch.tensor(b, dtype=dtype).item() == b for b in settings)
+    return settings[0] == 0 if name == "relu" else settings[0] >= 0
+
+
 def sides(node: Node, context: Context) -> tuple[Ref, Ref] | None:
     """The input and the output of the activation that `node` is the backward of, if either would do."""
     backward = node.variants[0]
     name, saved = FORWARD_OF[backward.function], backward.args[1]
     settings = tuple(backward.args[2 : 2 + len(_DEFAULTS[name])])
-    if name == "relu" and backward.args[2] != 0:
-        return None
-    if name == "leaky_relu" and not settings[0] >= 0:
-        return None
-    # A bound that the dtype cannot hold is rounded in the output, which may then lie inside it.
-    if name == "hardtanh" and any(torch.tensor(bound, dtype=saved.layout.dtype).item() != bound for bound in settings):
+    if saved.layout.dtype not in FLOATS or not _shows_its_piece(name, backward.args[2:], saved.layout.dtype):
         return None
     for other in (context.maker.get(saved.value), *context.readers.get(saved.value, ())):
         variant = other and other.kind == "forward" and next((v for v in other.variants if not v.updates), None)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from .._graph import GraphVariant, Node, Ref, Value, refs_in
+from .._graph import GraphVariant, Node, Ref, Value
 from . import norm_kernels as kernels
 from .context import Context
 from .norms import forward_of
@@ -15,8 +15,9 @@ aten = torch.ops.aten
 
 
 def _applies(variant: GraphVariant, *tensors: Ref) -> bool:
-    single = all(ref.layout.dtype == torch.float32 and not ref.layout.neg for ref in refs_in(variant.args))
-    return single and kernels.applies_to(*(ref.layout for ref in tensors))
+    single = all(ref.layout.dtype == torch.float32 for ref in variant.refs)
+    vectors = all(len(ref.layout.size) == 1 or ref.layout.size == tensors[0].layout.size for ref in variant.refs)
+    return single and vectors and kernels.applies_to(*(ref.layout for ref in tensors))
 
 
 def _both_ways(variant: GraphVariant, output: Value | None, context: Context) -> Iterator[GraphVariant]:

@@ -3,7 +3,17 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from .._graph import Graph, GraphVariant, Node, Ref, Value
+import torch
+
+from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value
+
+FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_ORDINARY = FLOATS | {torch.bool, torch.uint8, torch.int32, torch.int64}
+
+
+def is_ordinary(layout: Layout) -> bool:
+    """Real numbers, masks or indices, which lie in memory as they are read."""
+    return layout.dtype in _ORDINARY and not (layout.conj or layout.neg)
 
 
 @dataclass(frozen=True)

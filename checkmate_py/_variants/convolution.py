@@ -13,7 +13,7 @@ import torch
 from .._graph import GraphVariant, Layout, Node
 from .._torch.flags import products_round_as_convolutions
 from . import im2col, matmul, spatial, vendor
-from .context import Context
+from .context import FLOATS, Context
 from .registry import provides, splits
 from .vendor import Geometry
 
@@ -59,6 +59,17 @@ def _geometry(weight: Layout, stride: list[int], padding: list[int], dilation: l
     return Geometry(full[0], full[1], full[2], bool(transposed), full[3], groups)
 
 
+def _is_usual(x: Layout, y: Layout, weight: Layout) -> bool:
+    batched = len(x.size) == len(weight.size) in (3, 4, 5)
+    return batched and all(each.numel and each.dtype == x.dtype in FLOATS for each in (x, y, weight))
+
+
+def _suits_slabs(how: Geometry) -> bool:
+    """A transposed convolution is the gradient of a plain one only if its output's padding is below the stride."""
+    pairs = zip(how.output_padding[1:], how.stride[1:], strict=True)
+    return not how.transposed or all(padding < stride for padding, stride in pairs)
+
+
 def _is_product(weight: Layout, how: Geometry, *tensors: Layout) -> bool:
     plain = set(weight.size[2:]) == set(how.stride) == {1} and not any(how.padding) and not how.transposed
     return plain and how.groups == 1 and all(layout.is_channels_last for layout in tensors)
@@ -73,7 +84,7 @@ def _algorithms(
     functions: _Pass, args: tuple[Any, ...], x: Layout, y: Layout, weight: Layout, how: Geometry
 ) -> Iterator[GraphVariant]:
     """Each count of slices cuts finer than the one before."""
-    if not (x.numel and y.numel and weight.numel):
+    if not _is_usual(x, y, weight):
         return
     for coarser, count in pairwise((1, *_SLICE_COUNTS)):
         few = x.size[0] <= coarser
@@ -81,9 +92,10 @@ def _algorithms(
             f"slices-{count}", functions.slices, (*args, how, count), exact=False, frugal=True, spare=few
         )
         needless = x.size[0] >= _SLICE_COUNTS[0] or min(x.size[2], y.size[2]) < count
-        yield GraphVariant(
-            f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless
-        )
+        if _suits_slabs(how):
+            yield GraphVariant(
+                f"slabs-{count}", functions.slabs, (*args, how, count), exact=False, frugal=True, spare=needless
+            )
     if not products_round_as_convolutions(x.dtype, x.device):
         return
     if _is_product(weight, how, x, y):
@@ -108,7 +120,7 @@ def convolution_input_gradient(node: Node, context: Context) -> Iterator[GraphVa
         return
     yield GraphVariant("shape-only", vendor.input_gradient, (grad, x.layout, weight, how), returns=(output,))
     mirrors = set(how.stride) == {1} and not how.transposed and min(how.opposite(weight.layout.size)) >= 0
-    if mirrors and x.layout.numel:
+    if mirrors and _is_usual(x.layout, grad.layout, weight.layout):
         yield GraphVariant(
             "as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,), exact=False
         )

@@ -10,7 +10,7 @@ import torch
 from .._graph import GraphVariant, Layout, Node, Ref, Value
 from . import bit_kernels, bits
 from .activations import FORWARD_OF, sides
-from .context import Context
+from .context import FLOATS, Context
 from .registry import provides
 
 aten = torch.ops.aten
@@ -54,7 +54,7 @@ def _line_up(output: Value, x: Ref, flags: Ref) -> bool:
     """The three are dense, with their elements in one order."""
     layout = output.whole.layout
     alike = all(r.layout.same_order(layout) and r.layout.dtype == layout.dtype for r in (x, flags))
-    return alike and flags.covers and not x.layout.neg and layout.numel >= _LEAST_ELEMENTS
+    return alike and flags.covers and layout.numel >= _LEAST_ELEMENTS
 
 
 @provides("intermediate", *FORWARD_OF)
@@ -75,20 +75,21 @@ def activation_bits(node: Node, context: Context) -> Iterator[GraphVariant | Nod
 
 
 def _dropout_factor(value: Value, context: Context) -> float | None:
-    """If this is the CPU's dropout mask, a draw of zeros and ones over the share that is kept: its larger number."""
+    """If this is a dropout mask, a draw of zeros and ones over the share that is kept: its larger number."""
     variant = context.maker[value].variants[0] if value in context.maker else None
     if variant is None or variant.function is not aten.div_.Scalar or variant.updates[0][0] is None:
         return None
     draw, divisor = context.maker[variant.updates[0][0]].variants[0], variant.args[1]
     if draw.function is not aten.bernoulli_.float or not (draw.args[0].covers and variant.args[0].covers):
         return None
-    if not isinstance(divisor, float) or not 0 < divisor <= 1:
+    layout = value.whole.layout
+    if not isinstance(divisor, float) or not 0 < divisor <= 1 or layout.dtype not in FLOATS:
         return None
-    factor = torch.ones(1, dtype=value.whole.layout.dtype, device="cpu").div_(divisor).item()
-    return factor if isinstance(factor, float) and math.isfinite(factor) else None
+    factor = torch.ones(1, dtype=layout.dtype, device=layout.device).div_(divisor).item()  # a GPU rounds otherwise
+    return factor if math.isfinite(factor) else None
 
 
-@provides("intermediate")
+@provides("intermediate", any_dtype=True)
 def mask_bits(node: Node, context: Context) -> Iterator[Node]:
     """A dropout mask or any boolean tensor, unpacked instead of held or made again."""
     for value in node.variants[0].outputs if node.kind == "forward" else ():

@@ -25,12 +25,17 @@ def batch_norm_from_statistics(node: Node, context: Context) -> Iterator[GraphVa
     if not training or node.once or not (output and mean and inverse_std):
         return
     dtype = mean.whole.layout.dtype
-    if any(ref is not None and ref.layout.dtype != dtype for ref in (weight, bias)):
+    if not all(ref is None or (ref.layout.dtype, len(ref.layout.size)) == (dtype, 1) for ref in (weight, bias)):
         return
     # The CPU's kernel for contiguous tensors computes x * a + b from these same statistics, if they were not
-    # rounded to be saved.
+    # rounded to be saved. One strided vector sends it down another path.
     on_cpu = x.layout.device.type == "cpu"
-    exact = on_cpu and x.layout.is_contiguous and dtype == x.layout.dtype and dtype.itemsize >= 4
+    exact = (
+        on_cpu
+        and all(ref.layout.is_contiguous for ref in variant.refs)
+        and dtype == x.layout.dtype
+        and dtype.itemsize >= 4
+    )
     args = (x, weight, bias, mean.whole, inverse_std.whole)
     yield GraphVariant("from-statistics", normalize, args, returns=(output,), exact=exact)
 
@@ -58,13 +63,18 @@ def batch_norm_from_output(node: Node, context: Context) -> Iterator[GraphVarian
     variant = node.variants[0]
     native = variant.function is aten.native_batch_norm_backward.default
     forward = forward_of(variant.args[5], 1, context)
-    if forward and forward.args[5]:
+    if forward and forward.args[5] and all(map(_holds_a_gain, forward.args[1:3])):
         grad, (weight, bias) = variant.args[0 if native else 1], forward.args[1:3]
         wanted = [value is not None for value in variant.returns]
         args = (grad, forward.outputs[0].whole, weight, bias, variant.args[6], wanted)
         yield replace(
             variant, name="from-output", function=batch_norm_backward, args=args, exact=False, undoes=(weight, bias)
         )
+
+
+def _holds_a_gain(vector: Ref | None) -> bool:
+    """The square of a scale over a deviation can leave the range of float16."""
+    return vector is None or (vector.layout.dtype != torch.float16 and len(vector.layout.size) == 1)
 
 
 def batch_norm_backward(

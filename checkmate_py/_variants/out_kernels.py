@@ -1,17 +1,12 @@
-"""Has variants use their `out=` kernels, so that an arena can give them their buffers.
-
-Only kernels that truly write into `out` qualify. The forms that PyTorch generates, convolution's among them,
-allocate a result and copy it.
-"""
+"""Has variants use their `out=` kernels, so that an arena can give them their buffers."""
 
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from .._graph import Graph, GraphVariant
 from .._torch import private
-from .._torch.ops import is_pointwise, out_name, twin_of
+from .._torch.ops import out_name
+from .writing import is_listed, out_form
 
 _WRITE_INTO_OUT = {
     "mm", "addmm", "bmm", "baddbmm", "cat", "_softmax", "_log_softmax", "_softmax_backward_data",
@@ -29,9 +24,8 @@ def _with_out(variant: GraphVariant) -> GraphVariant:
     op: Any = variant.function
     if not isinstance(op, private.OpOverload) or op.namespace != "aten" or variant.updates or variant.token:
         return variant
-    name = private.op_name(op)
-    twin = twin_of(op, name, out=True) if is_pointwise(op) or name in _WRITE_INTO_OUT else None
-    if twin is None or torch.Tag.generated in twin.tags or len(variant.returns) != 1 or variant.returns[0] is None:
+    twin = out_form(op) if is_listed(op) or private.op_name(op) in _WRITE_INTO_OUT else None
+    if twin is None or len(variant.returns) != 1 or variant.returns[0] is None:
         return variant
     (output,) = variant.outputs
     kwargs = {**variant.kwargs, out_name(twin): output.whole}

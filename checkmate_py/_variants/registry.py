@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._graph import Graph, GraphVariant, Node
-from .context import Context
+from .context import Context, is_ordinary
 from .copies import drop_saved_copies
 from .decisions import keep_decisions
 from .slice_sums import sum_slices_in_place
@@ -22,17 +22,23 @@ class Entry(NamedTuple):
     provider: Provider
     family: str
     ops: tuple[Any, ...]
+    any_dtype: bool
+
+    def suits(self, node: Node) -> bool:
+        """`any_dtype` is for a provider that computes nothing in its own way."""
+        ours = not self.ops or any(variant.function in self.ops for variant in node.variants)
+        return ours and (self.any_dtype or all(is_ordinary(ref.layout) for ref in node.variants[0].refs))
 
 
 PROVIDERS: dict[str, Entry] = {}
 _SPLITS: dict[Any, Split] = {}
 
 
-def provides(family: str, *ops: Any) -> Callable[[Provider], Provider]:
+def provides(family: str, *ops: Any, any_dtype: bool = False) -> Callable[[Provider], Provider]:
     """Register a provider for nodes of these ops, or for all nodes. That also enrols it in the shared test."""
 
     def register(provider: Provider) -> Provider:
-        PROVIDERS[provider.__name__] = Entry(provider, family, ops)
+        PROVIDERS[provider.__name__] = Entry(provider, family, ops, any_dtype)
         return provider
 
     return register
@@ -63,9 +69,8 @@ def with_variants(plain: Graph, exact: bool) -> Graph:
     following: dict[Node, list[Node]] = defaultdict(list)
     anchor = dict(context.maker)
     for node in graph.nodes:
-        functions = [variant.function for variant in node.variants]
-        for provider, family, ops in PROVIDERS.values():
-            for offer in list(provider(node, context)) if not ops or any(op in functions for op in ops) else ():
+        for provider, family, *_ in [entry for entry in PROVIDERS.values() if entry.suits(node)]:
+            for offer in list(provider(node, context)):
                 if isinstance(offer, Node):
                     offer.variants = [replace(variant, family=family) for variant in offer.variants]
                     after = anchor[offer.variants[0].inputs[0]]
@@ -80,6 +85,6 @@ def with_variants(plain: Graph, exact: bool) -> Graph:
             set(variant.outputs) == set(node.variants[0].outputs) for variant in fine
         ):
             node.variants = sorted(fine, key=lambda variant: len(variant.outputs) < len(node.variants[0].outputs))
-    keep_decisions(graph, context.readers)
+    keep_decisions(graph, context)
     graph.nodes = [part for node in graph.nodes for part in (node, *following[node])]
     return graph

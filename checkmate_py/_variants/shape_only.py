@@ -16,18 +16,23 @@ from .registry import provides
 
 aten = torch.ops.aten
 
+_BATCHED_DIMS: dict[Any, int] = {
+    aten.max_pool2d_with_indices_backward.default: 4,
+    aten.max_pool3d_with_indices_backward.default: 5,
+    aten.adaptive_max_pool2d_backward.default: 4,
+    aten.adaptive_max_pool3d_backward.default: 5,
+}
+
 
 @provides(
     "shape-only",
-    aten.max_pool2d_with_indices_backward.default,
-    aten.max_pool3d_with_indices_backward.default,
-    aten.adaptive_max_pool2d_backward.default,
-    aten.adaptive_max_pool3d_backward.default,
+    *_BATCHED_DIMS,
     aten.avg_pool2d_backward.default,
     aten.avg_pool3d_backward.default,
     aten._adaptive_avg_pool2d_backward.default,
     aten._adaptive_avg_pool3d_backward.default,
     *(getattr(aten, f"{kind}_pad{n}d_backward").default for kind in ("reflection", "replication") for n in (1, 2, 3)),
+    any_dtype=True,
 )
 def pooling_without_input(node: Node, context: Context) -> Iterator[GraphVariant]:
     variant = node.variants[0]
@@ -35,7 +40,8 @@ def pooling_without_input(node: Node, context: Context) -> Iterator[GraphVariant
     if x.value.source is not None:
         return
     (output,), into = variant.outputs, twin_of(variant.function, private.op_name(variant.function), out=True)
-    if "max_pool" in node.name and into and not x.layout.is_contiguous and x.layout.same_order(output.whole.layout):
+    last = _BATCHED_DIMS.get(variant.function) == len(x.layout.size) and x.layout.channels_last
+    if into and output.layout == last and x.layout.is_channels_last and not x.layout.is_contiguous:
         args, kwargs = (grad, output.whole, *rest), {"grad_input": output.whole}  # its own stand-in
         yield GraphVariant("shape-only", into, args, kwargs, updates=((None, output),))
     else:
@@ -46,5 +52,6 @@ def pooling_without_input(node: Node, context: Context) -> Iterator[GraphVariant
 
 def with_stand_in(backward: Any, grad: Tensor, layout: Layout, *rest: Any) -> Tensor:
     """Kernels choose a memory format by the input's strides, so only a contiguous input can shrink to one element."""
-    stand_in = grad.new_empty(()).expand(layout.size) if layout.is_contiguous else blank(layout)
+    is_plain = layout.is_contiguous and not (layout.is_channels_last and layout.stride == layout.channels_last.stride)
+    stand_in = grad.new_empty(()).expand(layout.size) if is_plain else blank(layout)
     return backward(grad, stand_in, *rest)

@@ -10,6 +10,7 @@ from checks import capture
 from models import Lambda
 from torch import nn
 
+import checkmate_py as cm
 from checkmate_py._execute.codegen import standalone
 from checkmate_py._variants import PROVIDERS, norm_kernels, threads
 
@@ -54,6 +55,8 @@ CONVOLUTIONS = [
     (layer(nn.Conv3d(4, 6, 3, stride=(2, 1, 1), padding=(3, 0, 1), dilation=(2, 1, 1), groups=2)), (1, 4, 37, 5, 4)),
     (layer(nn.Conv1d(2, 3, 2, padding=5)), (1, 2, 19)),
     (layer(nn.ConvTranspose3d(2, 3, 3, stride=2, padding=1, output_padding=1)), (1, 2, 17, 3, 4)),
+    (layer(nn.ConvTranspose2d(3, 4, 3, dilation=3, output_padding=2)), (2, 3, 7, 6)),
+    (layer(nn.ConvTranspose1d(3, 4, 3, dilation=3, output_padding=2)), (2, 3, 17)),
 ]
 POOLS = [
     (layer(nn.MaxPool2d(3, 2, 1)), (2, 3, 15, 13)),
@@ -130,6 +133,35 @@ def test_an_output_that_hides_the_piece_is_not_used(function):
         "in-place",
         "boundary",
     }
+
+
+def with_strided_scale(self, x):
+    return F.batch_norm(x, None, None, *self.both.unbind(1), training=True)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (after_a_layer(with_strided_scale, both=nn.Parameter(torch.linspace(0.5, 1.5, 10).view(5, 2))), (7, 5, 9)),
+        (after_a_layer(lambda _, x: F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), (3, 2))), (2, 17, 19, 1)),
+        (after_a_layer(lambda _, x: F.relu(torch.complex(x, x * x).conj().imag) * 2), (5, 29)),
+        (after_a_layer(lambda _, x: F.dropout((x * 1j).exp().conj().mul(2j).imag)), (5, 29)),
+    ],
+    ids=["strided scale", "one channel last", "negated view", "complex"],
+)
+def test_variants_on_odd_tensors(model, shape):
+    assert checked_variants(model, shape, torch.float32, "cpu")
+
+
+@pytest.mark.parametrize(
+    "search", [lambda x: x.amax(1), torch.max, torch.median, lambda x: x.norm(torch.inf, 1)], ids=range(4)
+)
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_input_that_backward_searches_for_the_result_is_kept(search, exact):
+    """Another algorithm would give it other bits, among which the result is not."""
+    model = Lambda(lambda self, x: search(self.net(x)).sin(), net=nn.Conv2d(4, 4, 3))
+    problem = cm.extract(model, torch.randn(4, 4, 8, 8), exact=exact)
+    assert next(op.once for op in problem.ops if op.name == "convolution_1") == (not exact)
 
 
 def test_every_provider_has_examples():
