@@ -3,6 +3,7 @@
 It works on Dynamo's graph, above autograd, which then derives the gradients of every weight that was folded.
 """
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._torch import private
+
+log = logging.getLogger("checkmate_py")
 
 Affine = tuple[Any, ...]
 """A norm or an arithmetic op that can be folded into the layer before it: its kind, and its operands."""
@@ -36,6 +39,14 @@ def fold(module: fx.GraphModule, written: Collection[int], inputs: Sequence[Any]
     """
     if not any(node.target in (*_CONVOLUTIONS, *_TRANSPOSED, F.linear) for node in module.graph.nodes):
         return None
+    try:
+        return _fold(module, written, inputs)
+    except Exception as error:
+        log.warning("The norms are not folded, since that fails: %s.", str(error).partition("\n")[0].rstrip("."))
+        return None
+
+
+def _fold(module: fx.GraphModule, written: Collection[int], inputs: Sequence[Any] | None) -> fx.GraphModule | None:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     folder = _Folder(fx.GraphModule(module, graph), written, inputs)
@@ -60,7 +71,8 @@ def _argument(node: fx.Node, position: int, name: str, default: Any = None) -> A
 def _changed_by(node: fx.Node) -> Any:
     name = _name(node)
     in_place = name.endswith("_") or name == "setitem" or (name in _ARITHMETIC and name.startswith("i"))
-    return node.args[0] if node.args and (in_place or node.kwargs.get("inplace")) else node.kwargs.get("out")
+    changed = node.args[0] if node.args and (in_place or node.kwargs.get("inplace")) else node.kwargs.get("out")
+    return changed if isinstance(_example(changed), Tensor) else None  # `n += 1` makes a new size
 
 
 class _Folder:
@@ -71,11 +83,13 @@ class _Folder:
         changed = [_example(_changed_by(node)) for node in self.graph.nodes]
         changed += [_example(node) for at, node in enumerate(placeholders) if at in written]
         unsteady = {private.storage_key(tensor) for tensor in changed if isinstance(tensor, Tensor)}
+        self.steady: set[fx.Node] = set()
         self.constants: set[fx.Node] = set()
         for node in self.graph.nodes:
             derived = _name(node) in _PURE and self.constants.issuperset(node.all_input_nodes)
-            steady = isinstance(_example(node), Tensor) and private.storage_key(_example(node)) not in unsteady
-            if steady and (derived or private.is_models_own(node)):
+            if isinstance(_example(node), Tensor) and private.storage_key(_example(node)) not in unsteady:
+                self.steady.add(node)
+            if node in self.steady and (derived or private.is_models_own(node)):
                 self.constants.add(node)
             if _name(node).removesuffix("_") in _ARITHMETIC and isinstance(old := _changed_by(node), fx.Node):
                 old.replace_all_uses_with(node, lambda user, node=node: user > node)  # type: ignore[misc]
@@ -121,7 +135,9 @@ class _Folder:
             return None
         if user.target is F.batch_norm and user.args[:1] == (source,) and channel == 1:
             *tensors, training = (_argument(user, at + 1, *pair) for at, pair in enumerate(_NORM_ARGUMENTS.items()))
-            return None if training else ("norm", *tensors, _argument(user, 7, "eps", 1e-5))
+            # The norm's backward reads its statistics as they are by then.
+            holds = not training and self.steady.issuperset(tensors[:2])
+            return ("norm", *tensors, _argument(user, 7, "eps", 1e-5)) if holds else None
         kind = _ARITHMETIC.get(_name(user).removesuffix("_"))
         if kind is None or user.kwargs or len(user.args) != 2:
             return None

@@ -4,6 +4,7 @@ A value is *wide* if it has a number for each row and class: the logits, their s
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ import torch
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value
 from .._torch import private
 from .._torch.ops import is_pointwise
-from .._variants.context import Context
+from .._variants.context import Context, is_ordinary
 from . import row_slices
-from .row_slices import Role
+from .linearity import nonlinear
+from .parts import Operand, Part
 
 aten = torch.ops.aten
 
@@ -29,27 +31,6 @@ class _Unsuited(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Operand:
-    ref: Ref
-    role: Role
-    fill: int = 0
-
-
-@dataclass(frozen=True)
-class Part:
-    """A node's work on one slice."""
-
-    function: Any
-    args: tuple[Any, ...]
-    result: Operand
-    kwargs: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def operands(self) -> list[Operand]:
-        return [arg for arg in self.args if isinstance(arg, Operand)]
-
-
 @dataclass
 class Region:
     loss: Node
@@ -57,12 +38,13 @@ class Region:
     parts: dict[Node, Part] = field(default_factory=dict)
     projection: Node | None = None
     picked: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+    is_linear: bool = False  # its backward, in the gradients that come from outside
 
 
 def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
     """None if anything else needs the logits whole, as the caller does when they are an output."""
-    scores = loss.variants[0].args[0]
-    if len(scores.layout.size) != 2 or not scores.layout.numel:
+    scores, target = loss.variants[0].args[:2]
+    if len(scores.layout.size) != 2 or not scores.layout.numel or target.layout.dtype != torch.int64:
         return None
     region, wide = Region(loss, scores.layout.size[1]), [scores.value]
     try:
@@ -79,10 +61,18 @@ def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
     operands = [operand for part in region.parts.values() for operand in (*part.operands, part.result)]
     if region.projection is None or any((o.ref.value in wide) != o.role.startswith("wide") for o in operands):
         return None
+    if not all(is_ordinary(operand.ref.layout) for operand in operands):
+        return None
     if region.picked is None and any(row_slices.SKIPPED in part.args for part in region.parts.values()):
         return None
     region.parts = {node: region.parts[node] for node in graph.nodes if node in region.parts}
-    return region
+    bent = nonlinear([part for node, part in region.parts.items() if node.kind == "backward"], context.maker)
+    region.is_linear = not bent
+    # The rows that the loss skips are computed too. Until their gradient is cleared, they must reach nothing else.
+    mixing = (*bent, *(part for part in region.parts.values() if part.result.role == "sum"))
+    whole = region.parts[region.projection].result.ref.layout.numel
+    wide_operands = (o for part in mixing for o in part.operands if o.role.startswith("wide"))
+    return region if all(operand.ref.layout.numel == whole for operand in wide_operands) else None
 
 
 class _Reader:
@@ -137,7 +127,8 @@ class _Reader:
         if not (ref.covers and layout.is_contiguous):
             steps = [step if n > 1 else 0 for n, step in zip(layout.size[:-1], layout.stride, strict=False)]
             picked = layout.size[:-1], tuple(step // classes for step in steps), layout.offset // classes
-            ordered = all(a > (n - 1) * b > 0 for a, b, n in zip(steps, steps[1:], layout.size[1:], strict=False) if a)
+            moving = [(step, n) for step, n in zip(steps, layout.size, strict=False) if n > 1]
+            ordered = all(a > (n - 1) * b > 0 for (a, _), (b, n) in pairwise(moving))
             aligned = not any(number % classes for number in (*steps, layout.offset))
             if not (aligned and ordered and any(steps) and self.region.picked in (None, picked)):
                 raise _Unsuited

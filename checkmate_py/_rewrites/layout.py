@@ -13,9 +13,16 @@ import torch
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value, map_refs
 from .._torch import private
 from .._torch.ops import BATCH_NORMS, is_pointwise
+from .._variants.context import is_ordinary
 
 aten = torch.ops.aten
 
+_RESAMPLING = {
+    "_adaptive_avg_pool2d", "_adaptive_avg_pool3d", "adaptive_max_pool2d", "adaptive_max_pool3d", "avg_pool2d",
+    "avg_pool3d", "max_pool2d_with_indices", "max_pool3d_with_indices", "upsample_bicubic2d", "upsample_bilinear2d",
+    "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d", "_upsample_bicubic2d_aa",
+    "_upsample_bilinear2d_aa", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
+}  # fmt: skip
 # Ops that take any strides. Custom ops, and some of ATen's, assume the ones that they were traced with.
 _ANY_STRIDES = {
     "convolution", "convolution_backward", "native_batch_norm_backward", "cat", "clone",
@@ -24,7 +31,6 @@ _ANY_STRIDES = {
 # These want dense tensors, and leave notes for their backward that hold in one layout only.
 _VENDOR_NORMS = {aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 _VENDOR_NORM_BACKWARDS = {aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default}
-_FAMILIES = ("max_pool", "avg_pool", "upsample_")
 _CONVERSION_WEIGHT = 1.5  # a copy also takes memory, and may be computed again
 
 
@@ -67,6 +73,7 @@ def _is_flexible(node: Node) -> bool:
         not isinstance(variant.function, private.OpOverload)
         or variant.function.namespace != "aten"
         or variant.generator_state
+        or not all(is_ordinary(ref.layout) for ref in variant.refs)
     ):
         return False
     name, (reads, makes) = private.op_name(variant.function), _images(node)
@@ -77,7 +84,9 @@ def _is_flexible(node: Node) -> bool:
     if variant.function in _VENDOR_NORMS | _VENDOR_NORM_BACKWARDS:
         box = _box(variant.args[0])
         return box is not None and box.is_channels_last
-    known = name in _ANY_STRIDES or variant.function in BATCH_NORMS or any(part in name for part in _FAMILIES)
+    if name.removesuffix("_backward") in _RESAMPLING:  # of a batch, so that dimension 1 is the channels
+        return bool(reads or makes) and len(variant.args[0].layout.size) == (5 if "3d" in name else 4)
+    known = name in _ANY_STRIDES or variant.function in BATCH_NORMS
     return bool(reads or makes) and (known or is_pointwise(variant.function))
 
 

@@ -1,8 +1,8 @@
 """The last projection and its cross-entropy, in slices of rows, so that the logits are never whole.
 
-Backward is linear in the loss's gradient. Where that is one number, each slice's gradients are made right after
-its loss, for a gradient of one, and backward only scales them. Otherwise backward computes each slice's logits
-again: with label smoothing, with no reduction, and in float16, whose gradients underflow until they are scaled.
+Where the loss's gradient is one number and backward is linear in it, each slice's gradients are made right after its
+loss, for a gradient of one, and backward only scales them. Otherwise backward computes each slice's logits again: with
+label smoothing, with no reduction, and in float16, whose gradients underflow until they are scaled.
 """
 
 from collections.abc import Collection
@@ -14,7 +14,8 @@ import torch
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value
 from .._variants.context import Context
 from . import row_slices
-from .head_region import Operand, Part, Region, find_region
+from .head_region import Region, find_region
+from .parts import Operand, Part
 from .row_slices import Instruction, Recipe, Slot
 
 aten = torch.ops.aten
@@ -55,6 +56,14 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
     return graph
 
 
+def slice_bytes(variant: GraphVariant) -> int:
+    """The workspace that a sliced head is sure to need. Zero for any other variant."""
+    if variant.function is not row_slices.run:
+        return 0
+    recipe, count = variant.args[:2]
+    return int(recipe.row_bytes * -(-recipe.rows // count))
+
+
 def _hidden(region: Region) -> Ref:
     assert region.projection is not None
     return region.parts[region.projection].args[-2].ref
@@ -68,7 +77,7 @@ def _rewritten(graph: Graph, region: Region) -> list[Node] | None:
     (result, total), each = loss.variants[0].outputs, region.parts[loss].result.ref
 
     def node(suffix: str, variants: list[GraphVariant], kind: Any = "forward") -> Node:
-        return Node(f"{loss.name}.{suffix}", kind, variants, loss.module, once=kind == "backward")
+        return Node(f"{loss.name}.{suffix}", kind, variants, loss.module, once=kind == "backward", line=loss.line)
 
     counting = target, weight, ignore_index, total.whole.layout.dtype
     new = [node("weight", [GraphVariant("default", row_slices.total_weight, counting, returns=(total,))])]
@@ -97,7 +106,7 @@ def _only_gradient(graph: Graph, region: Region, backward: list[Part]) -> Ref | 
     read = {o.ref for part in backward for o in part.operands if o.ref.value in late and not o.role.startswith("wide")}
     first = backward[0].args[0].ref if backward and backward[0].function is aten.nll_loss_backward.default else None
     narrow = any(part.result.ref.layout.dtype == torch.float16 for part in region.parts.values())
-    return first if first and read == {first} and not first.layout.size and not narrow else None
+    return first if first and read == {first} and not first.layout.size and region.is_linear and not narrow else None
 
 
 def _swapped(part: Part, swaps: dict[Ref, Ref]) -> Part:
@@ -134,7 +143,12 @@ def _variants(region: Region, parts: list[Part]) -> list[GraphVariant]:
     instructions = [
         replace(s, frees=tuple(n for n in wide.values() if last_read.get(n) == at)) for at, s in enumerate(instructions)
     ]
-    recipe = Recipe(tuple(instructions), _hidden(region).layout.size[0], region.picked)
+    itemsizes, row_bytes, held = [value.whole.layout.dtype.itemsize for value in wide], 0, set[int]()
+    for instruction in instructions:
+        held |= {instruction.result.number} if instruction.result.role == "wide" else set()
+        row_bytes = max(row_bytes, region.classes * sum(itemsizes[number] for number in held))
+        held.difference_update(instruction.frees)
+    recipe = Recipe(tuple(instructions), _hidden(region).layout.size[0], region.picked, row_bytes)
     updates = tuple((None, part.result.ref.value) for part in parts if part.result.role != "wide")
     return [
         GraphVariant(

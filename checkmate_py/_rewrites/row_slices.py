@@ -38,11 +38,15 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Recipe:
-    """`picked` is the size, strides and offset of the rows that the loss reads, if those are not all."""
+    """`picked` is the size, strides and offset of the rows that the loss reads, if those are not all.
+
+    `row_bytes` is the most that the wide results hold together, for one row.
+    """
 
     instructions: tuple[Instruction, ...]
     rows: int
     picked: tuple[tuple[int, ...], tuple[int, ...], int] | None
+    row_bytes: int
 
 
 def run(recipe: Recipe, count: int, *tensors: Tensor) -> None:

@@ -77,6 +77,7 @@ LOSSES = {
     "shifted": lambda z, y: plain(z[:, :-1].contiguous(), y[:, 1:]),
     "shifted and smoothed": lambda z, y: plain(z[..., :-1, :], y[..., 1:], label_smoothing=0.1),
     "capped": lambda z, y: plain(torch.tanh(z.float() / 3).to(z.dtype) * 3, y),
+    "shifted and clamped": lambda z, y: plain(z[:, :-1].clamp(max=1), y[:, 1:]),
     "all ignored": lambda z, y: plain(z, y * 0 - 100),
 }
 
@@ -103,6 +104,63 @@ def test_the_sliced_loss_head_trains_as_eager(name, bias, device):
 
     model = language_model(LOSSES[name], bias).double().to(device)
     assert sliced(assert_trains_as_eager(model, script, 1e-6 if name == "capped" else 1e-12))
+
+
+def with_backward(change):
+    class Changed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return change(grad)
+
+    return Changed.apply
+
+
+CHANGES = {
+    "clipped": lambda grad: grad.clamp(-1e-3, 1e-3),
+    "squared": lambda grad: grad * grad,
+    "offset": lambda grad: grad + 1e-3,
+    "thinned": lambda grad: torch.where(grad.abs() > 1e-4, grad, 0),
+    "rounded": lambda grad: grad.div(1e-4, rounding_mode="floor"),
+    "filled": lambda grad: grad.masked_fill(torch.arange(CLASSES) < 9, 1e-3),
+    "replaced": lambda grad: torch.ones_like(grad),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_sliced_loss_head_with_a_backward_that_is_not_linear(name):
+    changed, ids = with_backward(CHANGES[name]), torch.randint(CLASSES, (3, 23))
+    model = language_model(lambda z, y: plain(changed(z)[:, :-1], y[:, 1:])).double()
+    assert sliced(assert_trains_as_eager(model, lambda m: (m(ids) * 0.3).backward(), 1e-12))
+
+
+@pytest.mark.parametrize("loss", [plain, LOSSES["capped"], LOSSES["shifted"]])
+def test_a_linear_backward_is_only_scaled(loss):
+    graph = capture(language_model(loss), torch.randint(CLASSES, (3, 23)))[0].graph
+    names = [node.name for node in loss_head.apply(graph, loss_head.worthwhile(graph)).nodes]
+    assert "nll_loss_forward_1.one" in names and "nll_loss_forward_1.backward" not in names
+
+
+def test_the_rows_that_the_loss_skips_reach_no_sum():
+    def forward(self, x, labels):
+        return plain((self.head(x)[:-1] + self.shift) / x[:-1, :1].detach().abs(), labels)
+
+    model = Lambda(forward, head=nn.Linear(8, CLASSES), shift=nn.Parameter(torch.zeros(CLASSES))).double()
+    batch = torch.randn(33, 8).double(), torch.randint(CLASSES, (32,))
+    assert_trains_as_eager(model, lambda m: m(*batch).backward(), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.FractionalMaxPool2d(2, output_ratio=0.7), nn.MaxPool3d((1, 2, 2))], ids=["fractional", "unbatched"]
+)
+def test_pooling_that_needs_its_layout_keeps_it(pool, channels_last):
+    channels_last(1)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), pool, nn.Conv2d(4, 4, 3))
+    ours = assert_trains_as_eager(model.double(), lambda m: train(m, [images().double()]), 1e-9, "300%")
+    assert "convolution_2" in cm.schedules(ours)[0].rewrites["layout"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
