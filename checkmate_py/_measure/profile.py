@@ -4,26 +4,31 @@ import contextlib
 import hashlib
 import inspect
 import logging
+import math
+import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import _rewrites, _variants
 from .._core import disk_cache
-from .._core.errors import CheckmateError
+from .._core.errors import CannotTrace
 from .._core.version import __version__
 from .._execute.codegen import standalone
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value, map_leaves, runtime
+from .._rewrites.loss_head import slice_bytes
 from .._torch import private
 from .._torch.allocator import highest
 from .._torch.device import hardware, is_out_of_memory
-from .samples import Samples
+from .samples import Samples, usual_variant
 from .stopwatch import Stopwatch
+from .worst_cases import worst_cases
 
 log = logging.getLogger("checkmate_py")
 
@@ -47,8 +52,18 @@ class Measurement:
     conforms: bool = True
 
 
+_Outcome = Measurement | Exception | None
+
+
+class CannotMeasure(CannotTrace):
+    """An op that the graph cannot do without raises, also on real activations."""
+
+
 class Profiler:
-    """The measurements of one step at one shape, with any rewrites. `arguments` are the graph's inputs."""
+    """The measurements of one step at one shape, with any rewrites. `arguments` are the graph's inputs.
+
+    A variant that is sure to need more than `room_bytes` is not run.
+    """
 
     def __init__(self, device: torch.device, arguments: Sequence[Any]) -> None:
         self._hardware, self._context = hardware(device), machine(device)
@@ -58,6 +73,9 @@ class Profiler:
         self._known: dict[str, Measurement | None] = {}
         self._keys: dict[int, tuple[GraphVariant, str]] = {}
         self._has_run: set[str] = set()
+        self._errors: dict[str, Exception] = {}
+        self._unmade: set[Value] = set()  # by optional nodes that were left out
+        self.room_bytes = math.inf
         self._stopwatch = Stopwatch(device)
 
     def key(self, variant: GraphVariant) -> str:
@@ -68,7 +86,23 @@ class Profiler:
     def measure(
         self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool = True
     ) -> list[Measurement | None]:
-        """None for a variant that does not fit in the device's memory. Go through the nodes in order."""
+        """None for a variant that raises, does not fit, or needs such a one. Go through the nodes in order.
+
+        Untimed, it checks a schedule, which does not hold if even the usual variant of an op raises.
+        """
+        tried = [v for v in variants if least_bytes(v) <= self.room_bytes and self._unmade.isdisjoint(v.inputs)]
+        found = dict(zip(map(id, tried), self._measure(graph, node, tried, timed), strict=True))
+        if node.optional and any(found.values()):
+            self._unmade.difference_update(node.variants[0].outputs)
+        elif node.optional:
+            made = {value for other in graph.nodes if not other.optional for value in other.variants[0].outputs}
+            self._unmade.update(set(node.variants[0].outputs) - made)
+        elif timed and self._errors and (error := self._errors.get(self.key(usual_variant(node)))):
+            why = f"{node.name}{f' in {node.module}' if node.module else ''} fails on these inputs: {_headline(error)}"
+            raise CannotMeasure(f"Cannot measure the step, as {why}. Check that it runs in eager.", why) from error
+        return [found.get(id(variant)) for variant in variants]
+
+    def _measure(self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool) -> list[Measurement | None]:
         keys = [self.key(variant) for variant in variants]
         missing = {key: variant for key, variant in zip(keys, variants, strict=True) if not self._look_up(key, timed)}
         if missing:
@@ -137,9 +171,14 @@ class Profiler:
 
     @contextlib.contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        cpu = hardware(torch.device("cpu"))
-        with torch.no_grad(), private.without_autocast(), cpu.generator_kept(), self._hardware.generator_kept():
-            yield
+        """An op from outside PyTorch may draw from any generator."""
+        cpu, states = hardware(torch.device("cpu")), (random.getstate(), np.random.get_state())
+        try:
+            with torch.no_grad(), private.without_autocast(), cpu.generator_kept(), self._hardware.generator_kept():
+                yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
     def _run(
         self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool = False
@@ -151,45 +190,73 @@ class Profiler:
             for at in (at for at, measurement in enumerate(found) if measurement is None):
                 self.tidy()  # the other variants' inputs, or cached blocks of the wrong size, may have been in its way
                 (found[at],) = self._run_on_samples(graph, node, [variants[at]], timed)
-                if found[at] is None:
-                    log.warning(
-                        "The variant %s of %s does not fit in memory, and is left out.", variants[at].name, node.name
-                    )
-        return found
+        for variant, result in zip(variants, found, strict=True):
+            if result is None:
+                log.warning("The variant %s of %s does not fit in memory, and is left out.", variant.name, node.name)
+            elif isinstance(result, Exception):
+                self._errors[self.key(variant)] = result
+                if node.optional or variant is not usual_variant(node):
+                    log.warning("The variant %s of %s is left out: %s.", variant.name, node.name, _headline(result))
+        return [result if isinstance(result, Measurement) else None for result in found]
 
-    def _run_on_samples(
-        self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool
-    ) -> list[Measurement | None]:
-        with contextlib.suppress(RuntimeError, IndexError, ValueError):  # noise has no Cholesky factor, say
-            return self._run_on(graph, node, variants, timed, all_real=False)
-        try:
-            return self._run_on(graph, node, variants, timed, all_real=True)
-        except (RuntimeError, IndexError, ValueError) as error:
-            raise CheckmateError(
-                f"Cannot measure {node.name}{f' in {node.module}' if node.module else ''}, which fails on these "
-                f"inputs: {str(error).partition(chr(10))[0].rstrip('.')}. Check that the step runs in eager."
-            ) from error
+    def _run_on_samples(self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool) -> list[_Outcome]:
+        """Real activations are dear. They are made only if eager's variant fails too: noise has no Cholesky factor."""
+        found = self._run_on(graph, node, variants, timed, all_real=False)
+        if not any(isinstance(result, Exception) for result in found):
+            return found
+        (usual,) = self._run_on(graph, node, [usual_variant(node)], timed, all_real=False)
+        return self._run_on(graph, node, variants, timed, all_real=True) if isinstance(usual, Exception) else found
 
     def _run_on(
         self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool, all_real: bool
-    ) -> list[Measurement | None]:
+    ) -> list[_Outcome]:
         self._hardware.before_first_use(*(variant.function for variant in variants))
-        steps, found, known = {}, {}, None
+        found: list[Any] = [None] * len(variants)
+        steps: dict[int, Callable[[], object]] = {}
+        known = None
+
+        def fail(at: int, error: Exception) -> None:
+            found[at] = None if is_out_of_memory(error) else error.with_traceback(None)  # which holds the tensors
+
+        def timed_step(at: int, step: Callable[[], object]) -> None:
+            try:
+                step()
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                fail(at, error)
+
         for at, variant in enumerate(variants):
             try:
                 known = self._samples.computed(graph, node, variants, all_real) if known is None else known
                 operands = self._samples.operands(graph, variant, known)
-                found[at] = self._memory(variant, operands, has_backward=bool(graph.gradients))
-                steps[at] = partial(standalone(variant), *operands)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
+                found[at] = self._at_worst(graph, variant, known)
+                steps[at] = partial(timed_step, at, partial(standalone(variant), *operands))
+            except Exception as error:
+                fail(at, error)
         if timed:
             times = self._stopwatch.times_s(
                 steps, sum(value.nbytes for value in (*variants[0].reads, *variants[0].outputs))
             )
-            found = {at: replace(found[at], time_s=time_s) for at, time_s in times.items()}
-        return [found.get(at) for at in range(len(variants))]
+            for at in (at for at in steps if isinstance(found[at], Measurement)):
+                found[at] = replace(found[at], time_s=times[at]) if at in times else None
+        return found
+
+    def _at_worst(self, graph: Graph, variant: GraphVariant, known: dict[Value, torch.Tensor]) -> Measurement:
+        def on(values: dict[Value, torch.Tensor]) -> Measurement:
+            return self._memory(variant, self._samples.operands(graph, variant, values), bool(graph.gradients))
+
+        found = on(known)
+        for case in worst_cases(variant, known):
+            try:
+                other = on(known | case)
+            except Exception as error:  # then no step can bring these values
+                if is_out_of_memory(error):
+                    raise
+                continue
+            peak, padded = max(found.peak_bytes, other.peak_bytes), max(found.padded_bytes, other.padded_bytes)
+            found = replace(found, peak_bytes=peak, padded_bytes=padded)
+        return found
 
     def _memory(self, variant: GraphVariant, operands: tuple[Any, ...], has_backward: bool) -> Measurement:
         surprises, fixed = {}, []
@@ -217,6 +284,16 @@ class Profiler:
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
         return Measurement(least, most, None, surprises, not any(fixed))
+
+
+def least_bytes(variant: GraphVariant) -> int:
+    """What it is sure to hold while it runs."""
+    held = {*variant.inputs, *variant.outputs} - {variant.overwrites}
+    return sum(value.nbytes for value in held) + slice_bytes(variant)
+
+
+def _headline(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
 
 
 def _tensors(values: tuple[Value, ...]) -> list[Value]:
@@ -248,6 +325,6 @@ def machine(device: torch.device) -> list[Any]:
 @cache
 def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
-    files = [Path(inspect.getfile(part)) for part in (runtime, Samples, Stopwatch, Profiler)]
+    files = [Path(inspect.getfile(part)) for part in (runtime, Samples, Stopwatch, Profiler, worst_cases)]
     files += [file for package in (_variants, _rewrites) for file in sorted(Path(*package.__path__).glob("*.py"))]
     return hashlib.sha256(b"".join([__version__.encode(), *(file.read_bytes() for file in files)])).hexdigest()

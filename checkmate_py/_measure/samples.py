@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._execute.codegen import standalone
 from .._graph import Graph, GraphVariant, Layout, Node, Value
+from .._rewrites.loss_head import slice_bytes
 from .._torch import private
 from .._torch.ops import is_pointwise
 
@@ -81,6 +82,11 @@ class Samples:
         return flat.as_strided(layout.size, layout.stride)
 
 
+def usual_variant(node: Node) -> GraphVariant:
+    """Eager's or, of a sliced loss head, the one with the smallest slices."""
+    return min(node.variants, key=slice_bytes)
+
+
 def _aten_name(variant: GraphVariant) -> str:
     op = variant.function
     return private.op_name(op) if isinstance(op, private.OpOverload) and op.namespace == "aten" else ""
@@ -98,7 +104,7 @@ def _makers(graph: Graph, wanted: Collection[Value], everything: bool) -> list[G
     """The variants that lead to `wanted`, writes to the graph's inputs included. Gradients are left to be made up."""
     needed, makers = set(wanted), []
     for node in reversed(graph.nodes):
-        variant = node.variants[0]
+        variant = usual_variant(node)
         made = needed.intersection(variant.outputs)
         discrete = [value.is_discrete for value in made]
         is_gradient = node.kind == "backward" and node.once and not any(discrete)

@@ -1,19 +1,27 @@
 """Makes a new schedule for a captured call: chooses sets of rewrites, and has the solver work on each."""
 
 import contextlib
+import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import combinations
 
-from .._core.budget import Budget, parse_budget, parse_size
+from .._core.budget import Budget, parse_budget, parse_size, warn_if_like_a_percentage
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.problem import Problem, Step
 from .._core.schedule import LIVE, TRACE, Schedule
 from .._core.solution import Solution
-from .._rewrites import FOLD, Rewrites
+from .._graph import Graph
+from .._measure.profile import CannotMeasure
+from .._rewrites import FOLD, LAYOUT, LOSS_HEAD, Rewrites
 from .._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
 from .._torch.device import hardware
 from .captured import CapturedCall, one_at_a_time
 from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
+from .room import eager_problem, has_room, limited_room
+
+log = logging.getLogger("checkmate_py")
 
 _ARENA_MARGIN = 0.05  # room for the holes in an arena
 _HURRIED_S = 0.01
@@ -45,7 +53,8 @@ class Options:
             raise CheckmateError(f"`capture` must be 'auto', 'trace' or 'live', found {brief(capture)}.")
         settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
         reserve_bytes = parse_size(reserve, "the reserve")
-        return Options(parse_budget(budget), settings, exact, reserve_bytes, drop_logits, arena, word)
+        warn_if_like_a_percentage(asked := parse_budget(budget))
+        return Options(asked, settings, exact, reserve_bytes, drop_logits, arena, word)
 
 
 @dataclass(frozen=True)
@@ -87,9 +96,28 @@ class Found:
 
 
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
-    fast_sets, lean = _rewrite_sets(captured, options)
-    captured.problem((fast_sets or [lean])[0])  # first, so that eager's variants are timed beside the others
-    eager, reserve = Eager.of(captured), options.reserve_bytes
+    """If an op raises, the fewest rewrites are left out with which none does."""
+    names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
+    failures: list[CannotMeasure] = []
+    for left_out in (each for count in range(len(names) + 1) for each in combinations(names, count)):
+        without = (*options.settings.without, *left_out)
+        lean = _lean_rewrites(captured, options, without)
+        try:
+            with limited_room(captured, lean, options.budget):
+                schedule = _schedule(captured, options, _fast_sets(captured, options, without), lean)
+        except CannotMeasure as failure:
+            failures.append(failure)
+            continue
+        for name in left_out:
+            log.warning("The rewrite %s is left out: %s.", name, failures[0].reason)
+        return schedule
+    raise failures[-1]
+
+
+def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites], lean: Rewrites) -> Schedule:
+    first = (fast_sets or [lean])[0]
+    captured.problem(first)  # before eager's problem, so that eager's variants are timed beside the others
+    eager, reserve = Eager.of_problem(eager_problem(captured, first)), options.reserve_bytes
     low = options.budget.kind == "low"
     total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
@@ -100,16 +128,28 @@ def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     return found.as_schedule(captured, eager, options)
 
 
-def _rewrite_sets(captured: CapturedCall, options: Options) -> tuple[list[Rewrites], Rewrites]:
-    """The fast sets and the lean one. Rewrites change the rounding, and the baselines stay as they were published."""
-    without = options.settings.without
-    if captured.exact or options.settings.solver != "auto":
-        return [], {}
+def _takes_rewrites(captured: CapturedCall, options: Options) -> bool:
+    """Rewrites change the rounding, and the baselines stay as they were published."""
+    return not captured.exact and options.settings.solver == "auto"
+
+
+def _base(captured: CapturedCall, without: Collection[str]) -> tuple[Graph, Rewrites]:
     folded = None if FOLD in without else captured.folded
-    graph, base = folded or captured.graph, {FOLD: ["all"]} if folded else {}
+    return (folded, {FOLD: ["all"]}) if folded else (captured.graph, {})
+
+
+def _lean_rewrites(captured: CapturedCall, options: Options, without: Collection[str]) -> Rewrites:
+    graph, base = _base(captured, without)
+    return {**base, **lean_rewrites(graph, without)} if _takes_rewrites(captured, options) else {}
+
+
+def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str]) -> list[Rewrites]:
+    if not _takes_rewrites(captured, options) or options.budget.kind == "min":
+        return []
+    graph, base = _base(captured, without)
     with one_at_a_time:
-        fast = [] if options.budget.kind == "min" else fast_rewrites(graph, captured.profiler, without)
-    return [{**base, **rewrites} for rewrites in fast], {**base, **lean_rewrites(graph, without)}
+        fast = fast_rewrites(graph, captured.profiler, without)
+    return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room(captured, graph)]
 
 
 def _low_bytes(problem: Problem, settings: Settings) -> int:

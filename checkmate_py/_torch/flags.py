@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 import torch
 
-from . import private
+from . import private, private_flags
 
 Product = Literal["conv", "matmul"]
+LibraryFlags = tuple[Any, ...]
 
 _backends: Any = torch.backends
 _ULPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
@@ -16,29 +17,36 @@ _ULPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 def kernel_flags() -> tuple[Any, ...]:
     """A trace, a measurement or a schedule holds only while these are as they were. They are read at every step."""
-    cuda, cudnn, mkldnn = _backends.cuda, _backends.cudnn, _backends.mkldnn
+    cuda, cudnn, mkldnn, einsum = _backends.cuda, _backends.cudnn, _backends.mkldnn, _backends.opt_einsum
     return (
         *library_flags(), cudnn.deterministic, mkldnn.deterministic, torch.are_deterministic_algorithms_enabled(),
-        cudnn.conv.fp32_precision, mkldnn.conv.fp32_precision, mkldnn.matmul.fp32_precision,
-        cuda.matmul.fp32_precision, _sums_in_half(torch.float16), _sums_in_half(torch.bfloat16),
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cuda.matmul.fp32_precision,
+        mkldnn.conv.fp32_precision, mkldnn.rnn.fp32_precision, mkldnn.matmul.fp32_precision,
+        einsum.enabled, einsum.strategy, *private_flags.gpu_library_choices(),
         cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled(),
         cuda.fp16_bf16_reduction_math_sdp_allowed(), private.attention_priority(), private.allocator_options(),
     )  # fmt: skip
 
 
-def library_flags() -> tuple[bool, bool, bool]:
+def library_flags() -> LibraryFlags:
     """Those that change a convolution's workspace, and promise nothing about its result."""
-    return _backends.cudnn.enabled, _backends.cudnn.benchmark, _backends.mkldnn.enabled
+    cudnn = _backends.cudnn
+    return cudnn.enabled, cudnn.benchmark, _backends.mkldnn.enabled, private_flags.is_nnpack_enabled()
 
 
 @contextlib.contextmanager
-def with_library_flags(flags: tuple[bool, bool, bool]) -> Iterator[None]:
+def with_library_flags(flags: LibraryFlags) -> Iterator[None]:
     before = library_flags()
-    private.set_library_flags(*flags)
+    _set_library_flags(flags)
     try:
         yield
     finally:
-        private.set_library_flags(*before)
+        _set_library_flags(before)
+
+
+def _set_library_flags(flags: LibraryFlags) -> None:
+    private.set_library_flags(*flags[:3])
+    _backends.nnpack.set_flags(flags[3])
 
 
 def ulp(product: Product, dtype: torch.dtype, device: torch.device) -> float:

@@ -1,5 +1,6 @@
 """What ops are measured on, and which of PyTorch's flags that depends on."""
 
+import contextlib
 import copy
 import logging
 import random
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import checkmate_py as cm
 from checkmate_py._graph import runtime
-from checkmate_py._measure import profile, samples, stopwatch
+from checkmate_py._measure import profile, samples, stopwatch, worst_cases
 from checkmate_py._measure.samples import Samples
 from checkmate_py._rewrites import row_slices
 from checkmate_py._variants import bit_kernels
@@ -104,7 +105,7 @@ def test_a_draw_of_pythons_generator_is_traced_as_it_is_passed():
 
 def test_a_label_that_is_out_of_range_is_named(empty_cache):
     model = Lambda(lambda self, x, labels: F.cross_entropy(self.net(x), labels), net=nn.Linear(16, 4))
-    with pytest.raises(cm.CheckmateError, match="Target 7 is out of bounds"):
+    with pytest.raises(IndexError, match="Target 7 is out of bounds"):
         optimized(model)(table(), torch.full((512,), 7))
 
 
@@ -177,6 +178,28 @@ def test_a_back_end_that_is_switched_off_later_is_measured_again(monkeypatch):
     assert 2 * before < peak_of(ours, x) <= cm.schedules(ours)[-1].budget_bytes
 
 
+@contextlib.contextmanager
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    "change", [partial(torch.backends.nnpack.flags, False), three_threads], ids=["nnpack", "threads"]
+)
+def test_other_settings_that_change_later_are_measured_again(change, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", change is three_threads)
+    model = Scored(nn.Sequential(nn.Conv2d(32, 32, 5), nn.Tanh(), nn.Conv2d(32, 32, 5)))
+    ours, x, measured = optimized(model, exact=True), torch.randn(16, 32, 12, 12), set()
+    ours(x)
+    monkeypatch.setattr(profile, "machine", lambda *args, usual=profile.machine: measured.add(1) or usual(*args))
+    with change():
+        assert peak_of(ours, x) <= cm.schedules(ours)[-1].budget_bytes
+    assert measured
+
+
 def test_backward_uses_the_libraries_that_forward_was_planned_with():
     class Flags(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -193,7 +216,7 @@ def test_backward_uses_the_libraries_that_forward_was_planned_with():
 
 
 @pytest.mark.parametrize(
-    "changed", [runtime, bit_kernels, row_slices, samples, stopwatch, profile], ids=lambda m: m.__name__
+    "changed", [runtime, bit_kernels, row_slices, samples, stopwatch, profile, worst_cases], ids=lambda m: m.__name__
 )
 def test_measurements_go_stale_when_a_kernels_source_changes(changed, monkeypatch):
     before, read = profile._kernels_digest(), Path.read_bytes

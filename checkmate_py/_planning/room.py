@@ -1,0 +1,68 @@
+"""Keeps planning from allocating the whole logits that a sliced loss head exists to avoid."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+
+from .._core.budget import Budget
+from .._core.problem import Problem
+from .._graph import Graph, Value
+from .._measure.profile import least_bytes
+from .._measure.samples import usual_variant
+from .._rewrites import LOSS_HEAD, Rewrites
+from .captured import CapturedCall
+
+_LEAST_ROOM_BYTES = 2**24
+_OVER_THE_LEAST = 2  # times what no schedule can go below: room for larger slices, which are faster
+
+
+@contextlib.contextmanager
+def limited_room(captured: CapturedCall, lean: Rewrites, budget: Budget) -> Iterator[None]:
+    """Inside, the profiler runs no variant that is too large for any schedule within the budget."""
+    if LOSS_HEAD in lean:
+        graph = captured.rewritten(lean)
+        least = max(sum(value.nbytes for value in graph.results), _largest_op_bytes(graph))
+        given = 0 if budget.kind == "low" else budget.in_bytes(_tensors_peak_bytes(captured.graph)) or 0
+        captured.profiler.room_bytes = max(given, _OVER_THE_LEAST * least, _LEAST_ROOM_BYTES)
+    try:
+        yield
+    finally:
+        captured.profiler.room_bytes = math.inf
+
+
+def has_room(captured: CapturedCall, graph: Graph) -> bool:
+    return _largest_op_bytes(graph) <= captured.profiler.room_bytes
+
+
+def eager_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
+    """Eager's ops that had no room to be measured share the time of the sliced head, which does the same work."""
+    problem = captured.eager_problem
+    unmeasured = {n.name for n in captured.graph.nodes if least_bytes(n.variants[0]) > captured.profiler.room_bytes}
+    if not unmeasured:
+        return problem
+    head = (op for op in captured.problem(rewrites).ops if op.variants[0].family == LOSS_HEAD)
+    each_s = sum(min(variant.time for variant in op.variants) for op in head) / len(unmeasured)
+    ops = (
+        replace(op, variants=tuple(replace(v, time=each_s) for v in op.variants)) if op.name in unmeasured else op
+        for op in problem.ops
+    )
+    return replace(problem, ops=tuple(ops))
+
+
+def _largest_op_bytes(graph: Graph) -> int:
+    return max(least_bytes(usual_variant(node)) for node in graph.nodes)
+
+
+def _tensors_peak_bytes(graph: Graph) -> int:
+    """Eager's peak without workspaces."""
+    last: dict[Value, int] = {}
+    changes = [0] * (len(graph.nodes) + 1)
+    for at, node in enumerate(graph.nodes):
+        variant = node.variants[0]
+        changes[at] = sum(value.nbytes for value in variant.outputs)
+        last.update(dict.fromkeys((*variant.inputs, *variant.outputs), at))
+    for value in last.keys() - set(graph.results):
+        changes[last[value] + 1] -= value.nbytes
+    return max(accumulate(changes))
