@@ -10,9 +10,8 @@ from .._frontend.api import extract, optimize, plan
 from .._frontend.verify import Verdict, as_eager, verify
 from .._measure.trainee import median_times_s
 from .._planning.search import Options
-from .._studies.faults import own_faults_named
 from .flags import solver_options
-from .models import build
+from .models import build, own_faults_named
 from .outputs import check_outputs
 from .shapes import parse_input
 

@@ -1,10 +1,11 @@
 """Builds a model and its inputs from their names on the command line."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,9 @@ from torch import nn
 from .._core.errors import CheckmateError, brief
 from .._core.schedule import InputSpec
 from .._measure.trainee import Trainee
+from .._studies.faults import fault_of, reason_of
 from .._torch import private
+from .._torch.device import is_out_of_memory
 from .shapes import keyword_of, make_input
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
@@ -37,6 +40,21 @@ def build(name: str, typed: Sequence[InputSpec], device: str | None, fallback: S
         model.to(target)
         args, kwargs = private.tree_map_only(torch.Tensor, lambda tensor: tensor.to(target), (args, kwargs))
     return Trainee(model, args, kwargs)
+
+
+@contextlib.contextmanager
+def own_faults_named(trainee: Trainee) -> Iterator[None]:
+    """Makes a refusal of an error that the model has in eager too."""
+    try:
+        yield
+    except CheckmateError:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError from error
+        if fault := fault_of(trainee):
+            raise CheckmateError(f"The model fails on these inputs, with {reason_of(fault)}") from fault
+        raise
 
 
 def _device(name: str) -> torch.device:
@@ -66,8 +84,7 @@ def _make(name: str) -> Any:
     except CheckmateError:
         raise
     except Exception as error:  # the user's code, or a model library's, can raise anything
-        reason = str(error).strip().partition("\n")[0]
-        raise CheckmateError(f"Cannot build the model {name}: {type(error).__name__}: {reason}") from error
+        raise CheckmateError(f"Cannot build the model {name}: {reason_of(error)}") from error
 
 
 def _extra(package: str) -> Any:

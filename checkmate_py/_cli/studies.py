@@ -19,8 +19,7 @@ from .outputs import check_outputs
 
 @contextlib.contextmanager
 def _model(options: argparse.Namespace) -> Iterator[tuple[Any, Any, Any]]:
-    from .._studies.faults import own_faults_named
-    from .models import build
+    from .models import build, own_faults_named
     from .shapes import parse_input
 
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)

@@ -1,27 +1,9 @@
 """Tells a model's own failure from one of ours."""
 
-import contextlib
-from collections.abc import Iterator
-
 from .._core.errors import CheckmateError
 from .._frontend.api import restore
 from .._measure.trainee import Trainee
 from .._torch.device import is_out_of_memory
-
-
-@contextlib.contextmanager
-def own_faults_named(trainee: Trainee) -> Iterator[None]:
-    """Makes a refusal of an error that the model has in eager too."""
-    try:
-        yield
-    except CheckmateError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise MemoryError from error
-        if fault := fault_of(trainee):
-            raise CheckmateError(f"The model fails on these inputs, with {reason_of(fault)}") from fault
-        raise
 
 
 def fault_of(trainee: Trainee) -> Exception | None:

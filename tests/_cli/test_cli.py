@@ -103,7 +103,7 @@ def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
         ("solve my_nets.py:bare --input 4xfour --budget 50% -o old.json", "Cannot read the input"),
         ("solve my_nets.py:bare --input 4x16:int7 --budget 50% -o old.json", "no input dtype"),
         ("solve my_nets.py:bare --input 4x15 --budget 50% -o old.json", "fails on these inputs, with RuntimeError"),
-        ("solve my_nets.py:bare --input 4x15 --budget 50% --capture trace -o old.json", "Cannot trace"),
+        ("solve my_nets.py:bare --input 4x15 --budget 50% --capture trace -o old.json", "fails on these inputs"),
         ("solve my_nets.py:bare --input 4x16 --device tpu --budget 50% -o old.json", "no device"),
         ("solve my_nets.py:bare --input 4x16 --budget 50% -o old.txt", ".pkl or .json"),
         ("solve my_nets.py:none --input 4x16 --budget 50% -o old.json", "no function 'none'"),
