@@ -1,5 +1,6 @@
 """Every solver at every budget, on one problem. For a problem file it needs no torch."""
 
+import logging
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -9,7 +10,7 @@ from typing import Any
 import joblib
 
 from .._core import disk_cache
-from .._core.budget import Budget, is_like_a_percentage, parse_budget, warn_if_like_a_percentage
+from .._core.budget import Budget, parse_budget, warn_if_like_a_percentage
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.fields import Fields, read_flag, read_names
 from .._core.problem import Problem, problem_to_data
@@ -17,8 +18,10 @@ from .._core.progress import progress_bar
 from .._core.schedule import Schedule
 from .._core.solution import Solution, solution_from_data, solution_to_data
 from .._core.version import __version__
-from .._solvers import SOLVERS, Settings, check_settings, could_fit, eager_cost, eager_peak_bytes, solve_with, warm_up
+from .._solvers import SOLVERS, Settings, check_settings, eager_cost, eager_peak_bytes, solve_with, warm_up
 from .table import FAILED, Cell, Comparison
+
+log = logging.getLogger("checkmate_py")
 
 BUDGETS = ("80%", "60%", "45%", "33%")
 
@@ -57,7 +60,7 @@ def compare(
         )
     if isinstance(source, Problem):
         if any(each is not None and (not isinstance(each, Sized) or len(each)) for each in (args, kwargs)):
-            raise CheckmateError("A problem takes no `args` or `kwargs`. Pass budgets and solvers by their names.")
+            log.warning("A problem takes no `args` or `kwargs`, and ignores them. Pass budgets and solvers by name.")
         if measure:
             raise CheckmateError("A problem has no model to run. Pass the model, or leave out `measure`.")
         problem = source
@@ -69,12 +72,6 @@ def compare(
         contest = Contest(source, args, kwargs, capture)
         problem = contest.problem
     plain = tuple(int(budget.amount) for budget in asked if budget.kind == "bytes")
-    if len(plain) == len(asked) and is_like_a_percentage(max(plain)) and not could_fit(problem, max(plain)):
-        shares = ", ".join(f"'{nbytes}%'" for nbytes in plain)
-        raise CheckmateError(
-            f"No schedule can fit within {max(plain)} bytes. A plain number is bytes: write {shares} for "
-            f"{'shares' if plain[1:] else 'a share'} of eager's peak, or add a unit, as in '{plain[0]}GiB'."
-        )
     eager, peak_bytes = eager_cost(problem), eager_peak_bytes(problem)
 
     def least() -> int:

@@ -121,7 +121,6 @@ def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
         ("solve my_nets.py:bare --input 1,024x16 --budget 50% -o old.json", "not 1,024"),
         ("solve-problem chain.json --budget 60 -o old.json", "write '60%'"),
         ("solve-problem chain.json --budget 1,5GB -o old.json", "decimals with a point"),
-        ("compare chain.json --budgets 90 60 45", "write '90%', '60%', '45%'"),
         (f"compare {'x' * 300}", "Cannot read the model"),
     ],
 )

@@ -222,8 +222,6 @@ def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
         (lambda: cm.compare(chain(2), solvers=3), "list of names"),
         (lambda: cm.compare(chain(2), solvers=[["auto"]]), "list of names"),
         (lambda: cm.compare(chain(2), budgets=None), "Cannot read the budget"),
-        (lambda: cm.compare(chain(2), budgets=[90, 60]), "write '90%', '60%'"),
-        (lambda: cm.compare(chain(2), ["50%"]), "takes no `args`"),
         (lambda: cm.share_buffers(chain(2), exempt=3), "list of names"),
         (lambda: cm.compare(chain(2), measure="no"), "True or False"),
         (lambda: cm.share_buffers(chain(2), gradients_only=[1]), "True or False"),
@@ -243,6 +241,11 @@ def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
 def test_bad_input_is_refused(call, fault):
     with pytest.raises(cm.CheckmateError, match=fault):
         call()
+
+
+def test_a_comparison_points_out_likely_slips(caplog):
+    text = str(cm.compare(chain(2), ["50%"], budgets=[90, 60], solvers=["keep-all"], jobs=1))
+    assert "write '90%'" in text and "write '60%'" in text and "takes no `args`" in caplog.text
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):
