@@ -17,7 +17,7 @@ from .._planning.search import Options
 from .functions import Function, as_function, bound_to, module_for, name_of
 from .live import ASKED, check_options
 from .planned import PlannedForward, engines, own_forward_of, planned_forwards
-from .steps import capture_step
+from .steps import work_on_step
 
 Model = Callable[..., Any]
 """A module, or a function that calls modules."""
@@ -105,7 +105,7 @@ def plan(
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
     options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena, capture)
-    return capture_step(module_for(model), read_call(model, args, kwargs), options).schedule(options)
+    return work_on_step(module_for(model), read_call(model, args, kwargs), options, lambda step: step.schedule(options))
 
 
 def extract(
@@ -118,7 +118,7 @@ def extract(
 ) -> Problem:
     """Capture and measure a training step, as a problem that `solve` can work on without torch. Times are seconds."""
     options = Options.read(1, {}, exact, capture=capture)
-    return capture_step(module_for(model), read_call(model, args, kwargs), options).problem()
+    return work_on_step(module_for(model), read_call(model, args, kwargs), options, lambda step: step.problem())
 
 
 def schedules(model: Model) -> list[Schedule]:

@@ -1,7 +1,7 @@
 """One training step of a model, captured either way and not run: what `plan`, `extract` and the studies work on."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,8 @@ from .planned import PlannedForward
 from .surroundings import Surroundings
 from .traced import may_be_live, traced_forward
 
+T = TypeVar("T")
+
 
 class CapturedStep(Protocol):
     capture: str
@@ -48,12 +50,17 @@ class CapturedStep(Protocol):
 
 
 def capture_step(model: nn.Module, call: Call, options: Options) -> CapturedStep:
+    return work_on_step(model, call, options, lambda step: step)
+
+
+def work_on_step(model: nn.Module, call: Call, options: Options, work: Callable[[CapturedStep], T]) -> T:
+    """A trace can still fail in `work`, when its ops first run."""
     forward: Any = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
     reason = ASKED
     with plain_layers(model, switchable(model)):
         if options.capture != LIVE:
             try:
-                return _Traced(_trace(model, forward, call, options))
+                return work(_Traced(_trace(model, forward, call, options)))
             except CannotTrace as refusal:
                 if not may_be_live(options) and (error := own_error(model, forward, call)):
                     raise error from None
@@ -64,7 +71,7 @@ def capture_step(model: nn.Module, call: Call, options: Options) -> CapturedStep
         step = _Live(rehearse(model, forward, call))
     if options.capture != LIVE:
         note_live(model, reason)
-    return step
+    return work(step)
 
 
 def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> CapturedCall:
