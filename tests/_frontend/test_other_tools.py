@@ -27,8 +27,16 @@ CONVERTERS = {
 def test_a_converter_gets_the_model_as_it_was_written(name):
     model, x = perceptron(2), table(8)
     ours = optimized(model)
-    for planned in (ours, nn.Sequential(ours), cm.freeze(model, x, time_limit=QUICK)):
+    for planned in (ours, nn.Sequential(ours)):
         assert_same(CONVERTERS[name](planned, x)(-x).detach(), model(-x).detach(), 0)
+
+
+@pytest.mark.parametrize("name", CONVERTERS)
+def test_a_frozen_model_is_converted(name):
+    if name == "strict export" and torch.__version__ < "2.14":
+        pytest.skip("it takes only weights that the module lists")
+    model, x = perceptron(2), table(8)
+    assert_same(CONVERTERS[name](cm.freeze(model, x, time_limit=QUICK), x)(-x).detach(), model(-x).detach(), 0)
 
 
 def test_fx_sees_through_a_planned_submodule():
