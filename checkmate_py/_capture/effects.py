@@ -120,6 +120,10 @@ def order_unknown_ops(graph: Graph) -> None:
             node.kept, last = node.kept or unknown, node
 
 
+def may_draw(record: Record) -> bool:
+    return _is_random(record) or not is_known(record.op)
+
+
 def _is_random(record: Record) -> bool:
     if torch.Tag.nondeterministic_seeded not in record.op.tags:
         return False

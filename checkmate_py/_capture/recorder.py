@@ -46,7 +46,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 class Recorder(private.TorchDispatchMode):
-    def __init__(self, trace: Trace, argument_count: int) -> None:
+    def __init__(self, trace: Trace, argument_count: int, real_strides: bool) -> None:
         super().__init__()
         self.trace, self.argument_count = trace, argument_count
         self.records = trace.forward
@@ -56,7 +56,7 @@ class Recorder(private.TorchDispatchMode):
         self.last_autograd_node: int | None = None
         self._values: dict[int, Value] = {}
         self._storages: list[torch.UntypedStorage] = []  # a freed storage's key could come up again
-        self._strides = Strides()
+        self._strides = Strides() if real_strides else None
 
     def add(self, tensor: torch.Tensor, source: int | None = None) -> Value:
         value = self._values[private.storage_key(tensor)] = Value(layout_of(tensor), source=source)
@@ -90,8 +90,8 @@ class Recorder(private.TorchDispatchMode):
         if op is aten._conj.default and isinstance(args[0], complex):  # autograd has saved the number as a tensor
             options = {"dtype": torch.complex128, "device": torch.device("cpu")}
             args = (self.__torch_dispatch__(aten.scalar_tensor.default, (), args, options),)
-        if op is aten.masked_fill.Scalar and self._fills_in_place(args[0]):
-            op = aten.masked_fill_.Scalar
+        if op is aten.masked_fill.Scalar and self._strides and self._fills_in_place(args[0]):
+            op, self.trace.is_reordered = aten.masked_fill_.Scalar, True
         self._check_offsets(op, args, kwargs)
         if _is_view(op):
             with private.enable_python_dispatcher():
@@ -104,8 +104,9 @@ class Recorder(private.TorchDispatchMode):
         with private.enable_python_dispatcher():
             result = op(*args, **kwargs)
             map_leaves(result, lambda leaf: layout_of(leaf) if isinstance(leaf, torch.Tensor) else None)
-        if not private.schema(op).is_mutable:
+        if self._strides and not private.schema(op).is_mutable:
             result = self._strides.corrected(op, args, kwargs, result)
+            self.trace.is_reordered |= self._strides.has_reordered
         with private.enable_python_dispatcher():
             result, returns = self._new_values(result, [tensor for tensor, _ in changed])
         successors: dict[Value, Value] = {}

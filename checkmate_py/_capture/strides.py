@@ -27,6 +27,7 @@ class Strides:
 
     def __init__(self) -> None:
         self._known: dict[str, list[Layout | None]] = {}
+        self.has_reordered = False  # not just for dimensions of one element
 
     def corrected(self, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """The `result` of a call on fake tensors, with the real kernel's strides. Call this in fake mode."""
@@ -41,7 +42,9 @@ class Strides:
         def correct(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor) or (real := next(reals)) is None:
                 return leaf
-            return torch.empty_strided(leaf.shape, _strides_as(real, leaf.shape), dtype=leaf.dtype, device=leaf.device)
+            new = torch.empty_strided(leaf.shape, _strides_as(real, leaf.shape), dtype=leaf.dtype, device=leaf.device)
+            self.has_reordered |= not _described(new).same_order(_described(leaf))
+            return new
 
         return map_leaves(result, correct)
 

@@ -72,6 +72,8 @@ class Trace:
     folded: "Trace | None" = None  # the same step with norms folded into layers. It shares `constants`
     baked: "Trace | None" = None  # for inference: with the folded weights as constants, made from today's inputs
     function: Callable[..., Any] | None = None  # Dynamo's graph, which runs the same forward in eager
+    is_reordered: bool = False  # a real kernel lays out its result in another order than its fake
+    as_faked: "Trace | None" = None  # with the fakes' strides, on which the first release planned, if it draws alike
     inexact: str = ""  # why even its own ops may round otherwise than eager's
     feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
     functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded

@@ -11,8 +11,9 @@ import sympy
 import torch
 from torch import fx
 
-from .._graph import Gradient, map_leaves
+from .._graph import Gradient, map_leaves, refs_in
 from .._torch import private, private_autograd
+from .effects import may_draw
 from .folding import fold
 from .places import frames_in, source_line
 from .recorder import Recorder, Untraceable, plain
@@ -32,16 +33,32 @@ class TraceFailure(Exception):
 
 def trace_step(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool = False) -> Trace:
     """Call this from Dynamo's compiler. If `frozen`, the weights among the inputs are not expected to change."""
+    trace = _trace_with_folds(module, inputs, frozen, real_strides=True)
+    if not frozen and (trace.is_reordered or (trace.folded and trace.folded.is_reordered)):
+        with contextlib.suppress(TraceFailure):
+            faked = _trace_with_folds(module, inputs, frozen, real_strides=False)
+            if _draws(faked) == _draws(trace) and len(faked.constants) == len(trace.constants):
+                trace.as_faked = faked
+    return trace
+
+
+def _draws(trace: Trace) -> list[tuple[Any, ...]]:
+    """The layouts that each op that may draw works on."""
+    records = (record for record in trace.forward + trace.backward if may_draw(record))
+    return [tuple(ref.layout for ref in refs_in((record.args, record.kwargs))) for record in records]
+
+
+def _trace_with_folds(module: fx.GraphModule, inputs: Sequence[Any], frozen: bool, real_strides: bool) -> Trace:
     examples = [_example(node) for node in module.graph.find_nodes(op="placeholder")]
-    trace = _trace_either_way(module, examples, [])
+    trace = _trace_either_way(module, examples, [], real_strides)
     trace.function = module
     if (folded := fold(module, trace.written, inputs if frozen else None)) is None:
         return trace
     try:
         if frozen:
-            trace.baked = _trace_either_way(folded, examples, [])
+            trace.baked = _trace_either_way(folded, examples, [], real_strides)
         else:
-            trace.folded = _trace_either_way(folded, examples, trace.constants)
+            trace.folded = _trace_either_way(folded, examples, trace.constants, real_strides)
     except TraceFailure as failure:
         log.warning("No norm is folded, because the folded graph cannot be traced: %s.", failure)
     return trace
@@ -54,19 +71,23 @@ def _example(placeholder: fx.Node) -> Any:
     return example.double() if is_draw else example
 
 
-def _trace_either_way(module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor]) -> Trace:
+def _trace_either_way(
+    module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor], real_strides: bool
+) -> Trace:
     try:
-        return _trace(module, examples, constants, contextlib.nullcontext())
+        return _trace(module, examples, constants, real_strides, contextlib.nullcontext())
     except TraceFailure:
         if not _symbols(examples):
             raise
     # A few composite ops take symbolic sizes only in their Python form, whose ops may differ from eager's.
-    return _trace(module, examples, constants, private.enable_python_dispatcher())
+    return _trace(module, examples, constants, real_strides, private.enable_python_dispatcher())
 
 
-def _trace(module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor], dispatcher: Any) -> Trace:
+def _trace(
+    module: fx.GraphModule, examples: list[Any], constants: list[torch.Tensor], real_strides: bool, dispatcher: Any
+) -> Trace:
     trace = Trace(constants=constants, symbols=_symbols(examples))
-    recorder = Recorder(trace, len(examples))
+    recorder = Recorder(trace, len(examples), real_strides)
     interpreter = _Interpreter(module, recorder)
     with _fake_tensors(), dispatcher, torch.enable_grad():
         try:

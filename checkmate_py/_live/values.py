@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._core.errors import AutogradError
 from .._torch import private
-from .._torch.flags import library_flags, with_library_flags
+from .._torch.flags import LibraryFlags, library_flags, with_library_flags
 from .._torch.private_autograd import sparse_parts, version, without_batching
 from .facts import Place
 
@@ -114,7 +114,7 @@ class Call:
     def __init__(self, recipe: Recipe, inputs: list[Value]) -> None:
         self.recipe, self.inputs = recipe, inputs
         self.draw: tuple[torch.Generator, torch.Generator] | None = None  # the generator, and a copy of how it was
-        self.flags: tuple[bool, bool, bool] | None = None
+        self.flags: LibraryFlags | None = None
         self.overwrites: Value | None = None
         self.outputs: tuple[tuple[int, Callable[[], Value | None]], ...] = ()
 
