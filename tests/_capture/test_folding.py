@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import QUICK, Dispatched, assert_same, assert_trains_as_eager, memory_of, optimized, peak_of, train
+from checks import QUICK, Dispatched, assert_same, assert_trains_as_eager, capture, memory_of, optimized, peak_of, train
 from models import Lambda, Scored, images
 from torch import nn
 
@@ -178,3 +178,34 @@ def test_freeze_orders_branches_for_a_low_peak(arena):
     with torch.no_grad():
         assert memory_of(lambda: frozen(x))[0] < memory_of(lambda: model(x))[0] / 5
         assert_same([frozen(x), frozen(x + 1)], [model(x), model(x + 1)], 1e-6)
+
+
+def test_a_folded_step_leaves_a_size_alone_that_is_added_to():
+    def forward(self, x):
+        rows = more = x.shape[0]
+        more += 1
+        return self.net(x) * more / rows
+
+    model = Lambda(forward, net=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4).eval())).double()
+    ours = assert_trains_as_eager(model, lambda m: [m(torch.randn(rows, 4).double()) for rows in (6, 4)], 1e-12, "1GiB")
+    assert "fold" in cm.schedules(ours)[0].rewrites
+
+
+def test_a_norm_whose_statistics_move_later_in_the_step_is_not_folded():
+    def forward(self, x):
+        y = self.norm(self.net(x))
+        return y + F.batch_norm(x, self.norm.running_mean, self.norm.running_var, training=True)
+
+    assert (
+        capture(Lambda(forward, net=nn.Linear(4, 4), norm=nn.BatchNorm1d(4).eval()), torch.randn(6, 4))[0].folded
+        is None
+    )
+
+
+def test_a_folded_norm_at_a_second_shape_that_tracing_makes_fixed():
+    def script(model):
+        for shape in ((4, 3, 10, 10), (2, 3, 7, 7)):
+            model(torch.randn(shape).double()).square().mean().backward()
+
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4).eval(), nn.Upsample(scale_factor=2.5, mode="bilinear")
+    assert_trains_as_eager(nn.Sequential(*layers).double(), script, 1e-12, "1GiB")

@@ -58,6 +58,15 @@ def test_a_mask_that_can_select_no_more_than_its_source_has(empty_cache):
     assert peaks[0] < max(peaks) <= cm.schedules(ours)[0].budget_bytes
 
 
+def test_one_group_that_takes_every_row(empty_cache):
+    model = Lambda(lambda self, x, ends: F.grouped_mm(self.net(x), self.weights, offs=ends).float().square().mean())
+    model.net, model.weights = nn.Linear(64, 64), nn.Parameter(torch.randn(4, 64, 64))
+    ours, x = optimized(model.bfloat16(), capture="trace"), torch.randn(1024, 64).bfloat16()
+    shares = [256, 512, 768, 1024], [0, 0, 1024, 1024]
+    peaks = [peak_of(ours, x, torch.tensor(ends, dtype=torch.int32)) for ends in shares]
+    assert max(peaks) <= cm.schedules(ours)[0].budget_bytes
+
+
 def test_a_matrix_exponential_of_a_larger_norm(empty_cache):
     ours = optimized(Lambda(lambda self, x: torch.matrix_exp(self.net(x)).mean(), net=nn.Linear(2, 2, False)))
     peaks = [peak_of(ours, torch.randn(500, 2, 2) * scale) for scale in (1e-9, 1, 30)]
