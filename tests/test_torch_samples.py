@@ -14,7 +14,7 @@ HARD = {
     "plain": ["nn.functional.rrelu", "nn.FractionalMaxPool2d", "_native_batch_norm_legit", "as_strided_scatter"],
     "transposed": ["nn.functional.conv_transpose2d", "nn.functional.pad.replicate", "maximum", "prod", "addcdiv"],
     "in-place": ["mul", "nn.functional.dropout", "masked_fill"],
-    "complex": ["mul", "linalg.solve"],
+    "complex": ["mul", "linalg.solve", "pinverse"],
 }
 
 

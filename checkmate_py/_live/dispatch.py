@@ -13,6 +13,7 @@ from torch.nn import Parameter
 
 from .._torch import private_autograd
 from .._torch.private_autograd import alias, is_outside_function, never_compiled, storage_key, stream_of, version
+from .._torch.private_dispatch import resolving_conjugates
 from .costs import Cost, Key
 from .facts import FACTS, Facts, learn
 from .ledger import NOTHING, Entry
@@ -49,6 +50,9 @@ class Dispatch(private_autograd.Mode):
         with private_autograd.without_subclass_methods():
             if op is aten.bernoulli_.float and _is_wide_mask(self._recorder, args[0]):
                 return _record_as_bytes(self._recorder, facts, args, kwargs or _NO_KWARGS)
+            if args and isinstance(args[0], Tensor) and args[0].is_complex():
+                with resolving_conjugates():
+                    return self._recorder.record(facts, args, kwargs or _NO_KWARGS)
             return self._recorder.record(facts, args, kwargs or _NO_KWARGS)
 
 
