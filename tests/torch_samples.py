@@ -126,16 +126,17 @@ class Sample(nn.Module):
         return _tensors(self.function(*_given(self.args), **kwargs))
 
     def add_last_layer(self):
-        results = copy.deepcopy(self).results()
+        twin = copy.deepcopy(self)  # a lazy module gets its weights only there
+        results = twin.results()
         self.weights = [nn.Parameter(torch.randn(r.shape, dtype=r.dtype)) if r.requires_grad else None for r in results]
         self.after.extend(weight for weight in self.weights if weight is not None)
-        self.nbytes = sum(t.numel() * t.element_size() for t in (*results, *self.parameters()))
+        self.nbytes = sum(t.numel() * t.element_size() for t in (*results, *twin.parameters()))
 
     def add_to(self, losses, outputs):
         for at, result in enumerate(self.results()):
             if self.weights[at] is not None:
                 result = result * self.weights[at]
-                losses.append(result.sum().real)
+                losses.append(result.real.sum())
             outputs.append(result.detach())
 
 
