@@ -61,7 +61,7 @@ def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
     operands = [operand for part in region.parts.values() for operand in (*part.operands, part.result)]
     if region.projection is None or any((o.ref.value in wide) != o.role.startswith("wide") for o in operands):
         return None
-    if not all(is_ordinary(operand.ref.layout) for operand in operands):
+    if not all(is_ordinary(operand.ref.layout) for operand in operands) or not _rows_stay_apart(region):
         return None
     if region.picked is None and any(row_slices.SKIPPED in part.args for part in region.parts.values()):
         return None
@@ -73,6 +73,21 @@ def find_region(graph: Graph, loss: Node, context: Context) -> Region | None:
     whole = region.parts[region.projection].result.ref.layout.numel
     wide_operands = (o for part in mixing for o in part.operands if o.role.startswith("wide"))
     return region if all(operand.ref.layout.numel == whole for operand in wide_operands) else None
+
+
+def _rows_stay_apart(region: Region) -> bool:
+    """Of what the region makes, a slice has only its own rows. A sum over the rows is not ready until the last one."""
+    made = {part.result.ref.value: part.result for part in region.parts.values() if part.result.role != "wide"}
+
+    def is_own(operand: Operand, result: Operand) -> bool:
+        ours, theirs = (
+            (o.ref.layout.size[:1], o.ref.layout.stride[:1], o.ref.layout.offset) for o in (operand, result)
+        )
+        alike = ours == theirs if region.picked is None else operand.ref == result.ref
+        return operand.role == result.role == "rows" and alike
+
+    operands = (operand for part in region.parts.values() for operand in part.operands)
+    return all(is_own(operand, made[operand.ref.value]) for operand in operands if operand.ref.value in made)
 
 
 class _Reader:

@@ -144,6 +144,22 @@ def test_a_linear_backward_is_only_scaled(loss):
     assert "nll_loss_forward_1.one" in names and "nll_loss_forward_1.backward" not in names
 
 
+MIXES = {
+    "a sum over the rows": (with_backward(lambda grad: grad - grad.sum(0)), False),
+    "a product over the rows": (lambda z: z - z.new_full((1, len(z)), 0.1) @ z.detach(), False),
+    "another row's sum": (lambda z: z * z.detach().sum(1)[-1], False),
+    "its own sum": (lambda z: z * z.sum(1)[:, None], True),
+}
+
+
+@pytest.mark.parametrize("name", MIXES)
+def test_a_slice_reads_no_other_slices_rows(name):
+    mix, is_sliced = MIXES[name]
+    ids = torch.randint(CLASSES, (69,))
+    model = language_model(lambda z, y: plain(mix(z), y)).double()
+    assert sliced(assert_trains_as_eager(model, lambda m: m(ids).backward(), 1e-12)) == is_sliced
+
+
 def test_the_rows_that_the_loss_skips_reach_no_sum():
     def forward(self, x, labels):
         return plain((self.head(x)[:-1] + self.shift) / x[:-1, :1].detach().abs(), labels)

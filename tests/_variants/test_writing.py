@@ -26,31 +26,38 @@ def example(argument, dtype, device):
     return argument.default_value if argument.has_default_value() else {"int": 1, "bool": False}.get(kind)
 
 
-def compare_forms(op, dtype, device):
+def with_gaps(item):
+    """Such an operand sends the kernel down a loop without vectors."""
+    return torch.stack([item, item], -1)[..., 0] if torch.is_tensor(item) else item
+
+
+def compare_forms(op, dtype, device, others):
     """The number of comparisons, which is zero if the op does not take this dtype."""
     given = {argument.name: example(argument, dtype, device) for argument in op._schema.arguments}
-    want, count = None, 0
-    with contextlib.suppress(RuntimeError):
-        want = op(**given)
+    count = 0
     for at, (name, tensor) in enumerate(given.items()):
-        if want is None or not torch.is_tensor(tensor) or (tensor.shape, tensor.dtype) != (want.shape, want.dtype):
+        operands, want = {key: others(item) for key, item in given.items()} | {name: tensor}, None
+        with contextlib.suppress(RuntimeError):
+            want = op(**operands) if torch.is_tensor(tensor) else None
+        if want is None or (tensor.shape, tensor.dtype) != (want.shape, want.dtype):
             continue
         in_place, into = at == 0 and writing.in_place_form(op), writing.out_form(op)
         for form in filter(None, (in_place, into)):
             got = tensor.clone()
-            form(**given | {name: got} | ({out_name(form): got} if form is into else {}))
+            form(**operands | {name: got} | ({out_name(form): got} if form is into else {}))
             rtol, where = 1e-5 if dtype.is_complex else 0, f"{form} over {name} in {dtype}"
             torch.testing.assert_close(got, want, rtol=rtol, atol=0, equal_nan=True, msg=where)
             count += 1
     return count
 
 
-def test_each_listed_op_writes_its_usual_bits_over_any_input(device):
+@pytest.mark.parametrize("others", [lambda item: item, with_gaps], ids=["dense", "strided"])
+def test_each_listed_op_writes_its_usual_bits_over_any_input(others, device):
     for name in sorted(writing.NAMES):
         packet = getattr(torch.ops.aten, name)
         ops = (getattr(packet, overload) for overload in packet.overloads())
         usual = [op for op in ops if not op._schema.is_mutable and is_pointwise(op) and "Tensor" in str(op._schema)]
-        assert sum(compare_forms(op, dtype, device) for op in usual for dtype in DTYPES), name
+        assert sum(compare_forms(op, dtype, device, others) for op in usual for dtype in DTYPES), name
 
 
 def test_complex_numbers_are_not_written_in_place_if_exact():
