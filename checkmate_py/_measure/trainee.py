@@ -120,7 +120,7 @@ class Trainee:
         It gives a function that tells whether one of those tensors has been written.
         """
         tables = [table for module in self.model.modules() for table in (vars(module), private.own_buffers(module))]
-        entries, python_state = [dict(table) for table in tables], random.getstate()
+        entries, python_state = [dict(table.items()) for table in tables], random.getstate()
         numpy_state = numpy.random.get_state()
         own = [(generator, _state_of(generator)) for generator in self._own_generators().values()]
         state = (*self.model.parameters(), *self.model.buffers(), *self.inputs)
@@ -138,8 +138,10 @@ class Trainee:
             for generator, before_it in own:
                 _set_state(generator, before_it)
             for table, before in zip(tables, entries, strict=True):
-                table.clear()
-                table.update(before)
+                if isinstance(table, dict):  # TorchScript's is none, and its names are fixed
+                    table.clear()
+                for name, item in before.items():
+                    table[name] = item
             for tensor, data, copy in kept.values():
                 if has_changed(tensor):  # an expanded input cannot be written, and has not been
                     tensor.data = data  # forward may have given it other memory
