@@ -1,7 +1,7 @@
 """Holds a planned model against eager on the user's own inputs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,8 +11,10 @@ from torch import nn
 
 from .._core.budget import format_bytes
 from .._core.errors import CheckmateError
+from .._live.stand_ins import Listener, standing_in
 from .._measure.agreement import Reference, describe_drift
-from .._measure.trainee import Trainee
+from .._measure.lazy import lazy_layers_built
+from .._measure.trainee import Outcome, Trainee
 from .._torch.device import is_out_of_memory
 from .api import Model, read_call
 from .functions import Function, module_for, name_of
@@ -76,21 +78,44 @@ def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mappin
     if isinstance(module, Function):
         module = _WithParts(module, *parts_of(module, call))
     trainee = Trainee(module, *call, any(forward.planner.options.drop_logits for forward in forwards))
-    ours = trainee.outcome()
-    for engine in engines(module):
-        engine.release()  # so that what it keeps between steps is counted
-    peak_bytes = trainee.peak_bytes()
-    own = forwards[0].engine if is_whole else None
-    budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
+    with lazy_layers_built(trainee):
+        ours = trainee.outcome()
+        for engine in engines(module):
+            engine.release()  # so that what it keeps between steps is counted
+        peak_bytes = trainee.peak_bytes()
+        own = forwards[0].engine if is_whole else None
+        budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
+        try:
+            return Verdict(peak_bytes, budget_bytes, *_beside_eager(trainee, ours))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return Verdict(peak_bytes, budget_bytes)
+
+
+def _beside_eager(trainee: Trainee, ours: Outcome) -> tuple[int, float, str]:
+    """Eager's peak, the drift, and where it is.
+
+    A plan takes the place of the model's own checkpoints. Eager keeps them, as it may not fit otherwise, unless they
+    are reentrant or change the results: what they run again updates its buffers twice.
+    """
+    heard = Listener(lambda _: None)
+    plain = partial(_without_checkpoints, trainee.model, heard)
     try:
-        with as_eager(module):
-            eager_peak_bytes = trainee.peak_bytes()
-        drift, worst = Reference(trainee, partial(as_eager, module)).drift(ours, trainee)
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
+        with as_eager(trainee.model):
+            peak_bytes = trainee.peak_bytes()
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):  # those refuse to give gradients without writing `.grad`
             raise
-        return Verdict(peak_bytes, budget_bytes)
-    return Verdict(peak_bytes, budget_bytes, eager_peak_bytes, drift, worst)
+        with plain():
+            peak_bytes = trainee.peak_bytes()
+        return peak_bytes, *Reference(trainee, plain).drift(ours, trainee)
+    drift, worst = Reference(trainee, partial(as_eager, trainee.model)).drift(ours, trainee)
+    if drift > 1:
+        reference = Reference(trainee, plain)
+        if heard.met_checkpoint:
+            drift, worst = reference.drift(ours, trainee)
+    return peak_bytes, drift, worst
 
 
 class _WithParts(nn.Module):
@@ -114,3 +139,22 @@ def as_eager(model: nn.Module) -> Iterator[None]:
     finally:
         for forward in forwards:
             forward.is_bypassed = False
+
+
+@contextlib.contextmanager
+def _without_checkpoints(model: nn.Module, heard: Listener) -> Iterator[None]:
+    """As eager, but a checkpoint inside a planned module just calls its function."""
+
+    def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(heard):
+            return function(*args, **kwargs)
+
+    before = [(forward, forward.own_forward) for forward in planned_forwards(model)]
+    try:
+        for forward, _ in before:
+            forward.own_forward = partial(run, forward.__wrapped__)
+        with as_eager(model):
+            yield
+    finally:
+        for forward, own in before:
+            forward.own_forward = own

@@ -131,10 +131,14 @@ class Reference:
     def _with_shaken_weights(self, seed: int) -> Outcome:
         generator, ulp = torch.Generator().manual_seed(seed), self.ulp
         with self._eager.undone():
-            for weight in (weight.data for weight in self._eager.model.parameters() if weight.is_floating_point()):
+            for weight in (weight.data for weight in self._eager.model.parameters() if _can_shake(weight)):
                 ulps = torch.rand(weight.shape, generator=generator, dtype=torch.float64, device="cpu") * 2 - 1
                 weight.copy_(weight.cpu() * (1 + ulp * ulps))
             return self._run()
+
+
+def _can_shake(weight: Tensor) -> bool:
+    return not torch.nn.parameter.is_lazy(weight) and weight.is_floating_point()
 
 
 def _distances(got: Outcome, want: Outcome) -> dict[str, Distance]:

@@ -3,17 +3,19 @@
 import contextlib
 import random
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._core.errors import CheckmateError
 from .._torch import private
 from .._torch.device import hardware
+from .outputs import outputs_in
 
 GRADIENT = "gradient of "
 
@@ -39,7 +41,8 @@ class Trainee:
 
     @property
     def _leaves(self) -> dict[str, Tensor]:
-        return {**dict(self.model.named_parameters()), **{f"input {at}": x for at, x in enumerate(self.inputs)}}
+        weights = {name: weight for name, weight in self.model.named_parameters() if not is_lazy(weight)}
+        return {**weights, **{f"input {at}": x for at, x in enumerate(self.inputs)}}
 
     def step(self, gain: float = 1.0) -> Outcome:
         """The outputs and the gradients, by name. No `.grad` is written, so no optimizer or DDP hook runs.
@@ -49,7 +52,7 @@ class Trainee:
         """
         with torch.enable_grad():
             returned = self.model(*self.args, **self.kwargs)
-        outputs = {f"output {'.'.join(path) or 0}": output for path, output in self._tensors_in(returned, ())}
+        outputs = outputs_in(returned, self.drop_logits)
         wanted = {name: tensor for name, tensor in self._leaves.items() if tensor.requires_grad}
         trained = [output for output in outputs.values() if output.requires_grad]
         if not trained or not wanted:
@@ -63,22 +66,6 @@ class Trainee:
         torch.clear_autocast_cache()
         found = {name: output.detach() for name, output in outputs.items()}
         return found | {GRADIENT + name: g for name, g in zip(wanted, gradients, strict=True) if g is not None}
-
-    def _tensors_in(self, item: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
-        parts: Iterable[tuple[Any, Any]] = ()
-        if isinstance(item, Tensor):
-            yield path, item
-        elif isinstance(item, Mapping):
-            is_dropped = self.drop_logits and item.get("loss") is not None
-            parts = ((key, part) for key, part in item.items() if not (is_dropped and key == "logits"))
-        elif isinstance(item, list | tuple):
-            parts = enumerate(item)
-        elif is_dataclass(item):
-            parts = ((field.name, getattr(item, field.name, None)) for field in fields(item))
-        else:
-            parts = enumerate(leaf for leaf in private.tree_leaves(item) if leaf is not item)
-        for key, part in parts:
-            yield from self._tensors_in(part, (*path, str(key)))
 
     def peak_bytes(self) -> int:
         def run() -> None:
@@ -97,7 +84,7 @@ class Trainee:
                 hardware(device).set_generator_state(torch.Generator(device).manual_seed(1).get_state())
             with mode or contextlib.nullcontext():
                 found = self.step(gain)
-            found |= {f"buffer {name}": buffer for name, buffer in self.model.named_buffers()}
+            found |= {f"buffer {name}": buffer for name, buffer in self.model.named_buffers() if not is_lazy(buffer)}
             found |= {f"value of {name}": tensor for name, tensor in self._leaves.items() if has_changed(tensor)}
             generators = {"Python's generator": random.getstate(), "NumPy's generator": numpy.random.get_state()}
             generators |= {f"the {device.type} generator": hardware(device).generator_state() for device in devices}
@@ -117,9 +104,10 @@ class Trainee:
     def undone(self) -> Iterator[Callable[[Tensor], bool]]:
         """Puts back the weights, buffers and inputs, the modules' attributes, and the generators.
 
-        It gives a function that tells whether one of those tensors has been written.
+        It gives a function that tells whether one of those tensors has been written. A lazy layer stays built.
         """
-        tables = [table for module in self.model.modules() for table in (vars(module), private.own_buffers(module))]
+        modules = [module for module in self.model.modules() if not is_unbuilt(module)]
+        tables = [table for module in modules for table in (vars(module), private.own_buffers(module))]
         entries, python_state = [dict(table.items()) for table in tables], random.getstate()
         numpy_state = numpy.random.get_state()
         own = [(generator, _state_of(generator)) for generator in self._own_generators().values()]
@@ -169,8 +157,12 @@ def _as_tensor(state: Any) -> Tensor:
     return torch.frombuffer(bytearray(repr(parts), "ascii"), dtype=torch.uint8)
 
 
+def is_unbuilt(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.lazy.LazyModuleMixin) and cast(Any, module).has_uninitialized_params()
+
+
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or nn.parameter.is_lazy(tensor))
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta or is_lazy(tensor))
 
 
 def median_times_s(steps: Mapping[str, Callable[[], object]], rounds: int, device: torch.device) -> dict[str, float]:

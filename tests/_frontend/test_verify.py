@@ -9,6 +9,7 @@ import transformers
 from checks import QUICK, assert_same, optimized, peak_of
 from models import Lambda, Scored, convnet, images, perceptron, table
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import checkmate_py as cm
 from checkmate_py._frontend.planned import planned_forwards
@@ -59,6 +60,49 @@ def test_weights_that_forward_rebinds_and_the_models_own_generators_are_left_as_
     assert cm.verify(model, table()).drift == 0
     assert torch.equal(model.net.weight, weight) and numpy.random.rand() == shared.rand()
     assert [getattr(model, name).random() for name in own] == [generator.random() for generator in own.values()]
+
+
+def test_lazy_layers_are_verified_and_then_draw_eagers_first_weights():
+    def build():
+        return nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.ReLU(), nn.LazyLinear(8))
+
+    eager, model, x = build(), cm.optimize(build(), "200%", exact=True, time_limit=QUICK), table()
+    verdict = cm.verify(model, x)
+    assert verdict and verdict.drift == 0
+    assert model[0].has_uninitialized_params()
+    seen = []
+    for twin in (model, eager):
+        torch.manual_seed(5)
+        for _ in range(2):
+            twin(x).square().sum().backward()
+        seen.append((repr(twin), dict(twin.state_dict()), [weight.grad for weight in twin.parameters()]))
+    assert_same(*seen, 0)
+
+
+def test_the_tensors_of_a_returned_object_are_compared():
+    model = optimized(Lambda(lambda self, x: torch.distributions.Normal(self.net(x), 1.0), net=perceptron(1)), "200%")
+    assert cm.verify(model, table())
+    model.register_forward_hook(lambda _, args, normal: setattr(normal, "scale", normal.scale + is_planned(model)))
+    verdict = cm.verify(model, table())
+    assert not verdict and verdict.worst == "output scale"
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_updates_a_buffer_twice_in_eager_is_no_fault(reentrant):
+    def forward(self, x):
+        return checkpoint(self.norm, self.net(x), use_reentrant=reentrant)
+
+    model = optimized(Lambda(forward, net=perceptron(1), norm=nn.BatchNorm1d(16)), "200%")
+    assert cm.verify(model, table())
+    model.norm.bias.register_hook(lambda gradient: gradient * (1 + is_planned(model)))
+    verdict = cm.verify(model, table())
+    assert not verdict and verdict.worst == "gradient of norm.bias"
+
+
+def test_a_scripted_part_keeps_its_buffers():
+    model = cm.optimize(nn.Sequential(perceptron(1), torch.jit.script(nn.BatchNorm1d(16))), "200%", time_limit=QUICK)
+    assert cm.verify(model, table())
+    assert model[1].num_batches_tracked == 0
 
 
 def is_planned(model):
@@ -147,12 +191,13 @@ def test_a_peak_over_the_budget_is_a_fault(monkeypatch):
 
 
 def test_the_peak_is_measured_when_eager_does_not_fit():
-    def forward(self, x):
-        if not torch.compiler.is_compiling():
+    def exhaust(model, _):
+        if not is_planned(model):
             torch.empty(2**60, dtype=torch.uint8)
-        return self.net(x)
 
-    verdict = cm.verify(optimized(Lambda(forward, net=Scored(perceptron(2)))), table())
+    model = optimized(Scored(perceptron(2)))
+    model.register_forward_pre_hook(exhaust)
+    verdict = cm.verify(model, table())
     assert 0 < verdict.peak_bytes <= verdict.budget_bytes
     assert verdict.drift is verdict.eager_peak_bytes is None
     assert "not compared" in str(verdict)
