@@ -23,17 +23,13 @@ def limited_room(captured: CapturedCall, lean: Rewrites, budget: Budget) -> Iter
     """Inside, the profiler runs no variant that is too large for any schedule within the budget."""
     if LOSS_HEAD in lean:
         graph = captured.rewritten(lean)
-        least = max(sum(value.nbytes for value in graph.results), _largest_op_bytes(graph))
+        least = max(sum(value.nbytes for value in graph.results), largest_op_bytes(graph))
         given = 0 if budget.kind == "low" else budget.in_bytes(_tensors_peak_bytes(captured.graph)) or 0
         captured.profiler.room_bytes = max(given, _OVER_THE_LEAST * least, _LEAST_ROOM_BYTES)
     try:
         yield
     finally:
         captured.profiler.room_bytes = math.inf
-
-
-def has_room(captured: CapturedCall, graph: Graph) -> bool:
-    return _largest_op_bytes(graph) <= captured.profiler.room_bytes
 
 
 def eager_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
@@ -51,7 +47,7 @@ def eager_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
     return replace(problem, ops=tuple(ops))
 
 
-def _largest_op_bytes(graph: Graph) -> int:
+def largest_op_bytes(graph: Graph) -> int:
     return max(least_bytes(usual_variant(node)) for node in graph.nodes)
 
 

@@ -19,11 +19,12 @@ from .._torch.device import hardware
 from .captured import CapturedCall, one_at_a_time
 from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
-from .room import eager_problem, has_room, limited_room
+from .room import eager_problem, largest_op_bytes, limited_room
 
 log = logging.getLogger("checkmate_py")
 
 _ARENA_MARGIN = 0.05  # room for the holes in an arena
+_HEAVY_SHARE = 1 / 8
 _HURRIED_S = 0.01
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
 _UNDOING_SHARE = 0.2  # of the time limit
@@ -121,11 +122,28 @@ def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites
     low = options.budget.kind == "low"
     total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
-    try:
-        found = _search(captured, fast_sets, lean, budget, options.settings)
-    except BudgetTooSmall as error:
-        raise traced_refusal(error, captured, options, total or 0, new_schedule) from None
+    found = _search(captured, fast_sets, lean, budget, options.settings)
+    for fewer in (
+        {name: lean[name] for name in names} for count in range(len(lean)) for names in combinations(lean, count)
+    ):
+        fits = isinstance(found, Found) and budget.kind == "bytes"
+        if not fits and _may_need_less(captured, fewer, _needed_bytes(found), eager):
+            found = min(found, _search(captured, [], fewer, budget, options.settings), key=_needed_bytes)
+    if isinstance(found, BudgetTooSmall):
+        raise traced_refusal(found, captured, options, total or 0, new_schedule) from None
     return found.as_schedule(captured, eager, options)
+
+
+def _needed_bytes(found: Found | BudgetTooSmall) -> int:
+    return found.solution.budget_bytes if isinstance(found, Found) else found.smallest
+
+
+def _may_need_less(captured: CapturedCall, fewer: Rewrites, needed_bytes: int, eager: Eager) -> bool:
+    """The lean rewrites save activations, but hold a few copies of one weight or of its gradient."""
+    heaviest = max((gradient.ref.value.nbytes for gradient in captured.graph.gradients), default=0)
+    if needed_bytes <= eager.peak_bytes and heaviest < _HEAVY_SHARE * needed_bytes:
+        return False
+    return largest_op_bytes(captured.rewritten(fewer)) < min(needed_bytes, captured.profiler.room_bytes)
 
 
 def _takes_rewrites(captured: CapturedCall, options: Options) -> bool:
@@ -149,7 +167,8 @@ def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str
     graph, base = _base(captured, without)
     with one_at_a_time:
         fast = fast_rewrites(graph, captured.profiler, without)
-    return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room(captured, graph)]
+    has_room = largest_op_bytes(graph) <= captured.profiler.room_bytes
+    return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room]
 
 
 def _low_bytes(problem: Problem, settings: Settings) -> int:
@@ -174,7 +193,7 @@ def safe_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
 
 def _search(
     captured: CapturedCall, fast_sets: list[Rewrites], lean: Rewrites, budget: Budget, settings: Settings
-) -> Found:
+) -> Found | BudgetTooSmall:
     """The best of `fast_sets` or, if none of them fits, `lean`."""
     fast_sets = [rewrites for rewrites in fast_sets if could_fit(captured.problem(rewrites), int(budget.amount))]
     if fast_sets and eager_cost(captured.problem(fast_sets[0])).peak_bytes <= budget.amount:
@@ -187,9 +206,12 @@ def _search(
             )
         except BudgetTooSmall as error:
             refusal = error if rewrites == lean else refusal
-    if refusal and not found:
-        raise refusal
-    return min(found, key=lambda one: one.solution.time) if found else _solve(captured, lean, budget, settings)
+    if found:
+        return min(found, key=lambda one: one.solution.time)
+    try:
+        return refusal or _solve(captured, lean, budget, settings)
+    except BudgetTooSmall as error:
+        return error
 
 
 def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings: Settings) -> Found:

@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 import torch
+import torch.nn.functional as F
 from checks import QUICK
-from models import Scored
+from models import Lambda, Scored
 from torch import nn
 
 import checkmate_py as cm
@@ -46,3 +47,24 @@ def test_convolutions_go_channels_last_where_that_measures_faster(
     schedule = cm.plan(model, torch.randn(2, 4, 6, 6), budget="1GiB", time_limit=QUICK)
     sites = schedule.rewrites.get("layout", ())
     assert [f"convolution_{at + 1}" in sites for at in range(4)] == [size in chosen for size in sizes]
+
+
+def heavy_weights(name):
+    if name == "fold":
+        return Scored(nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256).eval())), torch.randn(4, 256)
+    model = Lambda(lambda self, x: F.cross_entropy(self.head(x), torch.arange(16)), head=nn.Linear(256, 512))
+    return model.bfloat16(), torch.randn(16, 256).bfloat16()
+
+
+@pytest.mark.parametrize("budget", ["101%", "min"])
+@pytest.mark.parametrize("name", ["fold", "loss-head"])
+def test_a_rewrite_that_needs_more_than_eager_is_not_forced(name, budget):
+    """Both hold copies of a weight's gradient, which is here most of the memory. The 1% is for a norm's statistics."""
+    schedule = cm.plan(*heavy_weights(name), budget=budget, time_limit=QUICK)
+    assert schedule.budget_bytes <= 1.01 * schedule.eager_peak_bytes and not schedule.rewrites
+
+
+def test_a_refusal_names_the_least_with_or_without_a_rewrite():
+    with pytest.raises(cm.BudgetTooSmall) as refusal:
+        cm.plan(*heavy_weights("fold"), budget=1000, time_limit=QUICK)
+    assert refusal.value.smallest < 1.2 * 256 * 256 * 4
