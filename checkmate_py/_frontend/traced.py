@@ -111,6 +111,9 @@ class TracedEngine:
         if options.exact and trace.inexact:
             self._capture.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
         captured = CapturedCall.of(name_of(self._module), trace, arguments, call, options.exact, options.arena)
+        if trace.as_faked and not options.exact and self._planner.schedules and not self._has_schedule_for(captured):
+            faked = CapturedCall.of(captured.name, trace.as_faked, arguments, call, arena=options.arena)
+            captured = faked if self._has_schedule_for(faked) else captured
         self._arena.clear()
         kind = captured.graph.device.type
         autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
@@ -120,6 +123,10 @@ class TracedEngine:
         names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
         draws = "generator_state" in names or any(node.follows for node in captured.graph.nodes)
         return _Ready(programs, captured.returned, schedule, draws, "snapshot" in names)
+
+    def _has_schedule_for(self, captured: CapturedCall) -> bool:
+        alike = (s for s in self._planner.schedules if captured.has_graph_of(s) and captured.is_covered_by(s))
+        return any(captured.holds(schedule, self._planner.options.settings.margin) for schedule in alike)
 
 
 def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:

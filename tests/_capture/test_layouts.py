@@ -132,3 +132,15 @@ def test_what_a_trace_rounds_otherwise_is_live_if_it_must_be_exact(function):
     script = on(torch.randn(32, 8))
     assert captures(assert_trains_as_eager(After(function), script)) == {"live"}
     assert captures(assert_trains_as_eager(After(function), script, 1e-5)) == {"trace"}
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_schedule_for_the_fakes_strides_still_runs_unless_it_draws_another_mask(draws, monkeypatch, empty_cache):
+    model = After(lambda h: F.dropout(h, 0.5 * draws).transpose(1, 2).reshape(-1, 12).sin(), nn.BatchNorm1d(12))
+    x = permuted(16, 12, 20, order=(0, 2, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("checkmate_py._capture.strides._can_ask", lambda *_: False)
+        stored = cm.plan(model, (x,), budget="1GiB", time_limit=0.1)
+    assert stored.fingerprint != capture(model, x)[0].graph.fingerprint
+    ours = assert_trains_as_eager(model, on(x), 1e-4, budget=None, schedule=stored)
+    assert (len(cm.schedules(ours)) > 1) == draws
