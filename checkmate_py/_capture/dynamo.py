@@ -96,12 +96,8 @@ class Capture:
         self._model_name, self._guesses, self._is_strict = model_name, "", is_strict
         self._inspector, self._told = Inspector(self.weigh), set[Doubt]()
         self.modules = self._inspector.modules
-        self._call, self._slower_call = (
-            torch.compile(
-                private.private_copy(function), backend=_compile_frozen if frozen else _compile, fullgraph=True
-            )
-            for function in (call, call_with_layer_drop)
-        )
+        backend = _compile_frozen if frozen else _compile
+        self._call, self._slower_call = (private.compiled(each, backend) for each in (call, call_with_layer_drop))
 
     def __call__(self, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `forward`, with `runner` in place of its tensor work."""

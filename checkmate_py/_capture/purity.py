@@ -39,7 +39,8 @@ def is_pure(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
     """Even a number counts as state if it has a name outside the function, because the name can be bound anew."""
     if isinstance(function, private_dynamo.OPS):  # it is recorded, and runs at every step
         return True
-    function = inspect.unwrap(function) if callable(function) else function
+    if _is_wrapper_of_torchs(function):
+        return is_pure(function.__wrapped__, seen)
     is_code = isinstance(function, ModuleType | type) or inspect.isroutine(function)
     if is_code and (function in seen or package_of(function) in PURE_PACKAGES):
         return True
@@ -52,6 +53,16 @@ def is_pure(function: Any, seen: frozenset[Any] = frozenset()) -> bool:
     read = [*(function.__globals__[name] for name in names), *(c.cell_contents for c in function.__closure__ or ())]
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     return all(isinstance(item, _CONSTANTS) for item in defaults) and all(is_pure(f, seen | {function}) for f in read)
+
+
+def _is_wrapper_of_torchs(function: Any) -> bool:
+    """Such as `once_differentiable`. A user's own decorator may read anything."""
+    is_wrapper = isinstance(function, FunctionType) and hasattr(function, "__wrapped__")
+    return is_wrapper and str(function.__globals__.get("__name__")).startswith("torch.")
+
+
+def stores_attributes(function: Any) -> bool:
+    return any(step.opname == "STORE_ATTR" for step in _instructions(inspect.unwrap(function).__code__))
 
 
 @lru_cache(1024)

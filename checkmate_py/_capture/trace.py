@@ -13,7 +13,7 @@ from .._graph import Gradient, Layout, Ref, Value, map_leaves, refs_in
 
 @dataclass(frozen=True)
 class Origin:
-    """Where in the model an op comes from, and whether autograd follows it there."""
+    """Where in the model an op comes from, and whether a gradient reaches it there."""
 
     module: str = ""
     line: str = ""
@@ -76,6 +76,7 @@ class Trace:
     as_faked: "Trace | None" = None  # with the fakes' strides, on which the first release planned, if it draws alike
     inexact: str = ""  # why even its own ops may round otherwise than eager's
     feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
+    has_separate_losses: bool = False  # two scalar outputs, whose backwards have no op in common
     functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded
 
     @cached_property

@@ -4,6 +4,8 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import networkx as nx
@@ -157,6 +159,11 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
     if not roots:
         return
     reached_from = _follow_autograd(recorder, roots, leaves)
+    reached = {id(recorder.origin_of_autograd_node.get(number)) for number in recorder.autograd_nodes}
+    trace.forward[:] = [
+        record if id(record.origin) in reached else replace(record, origin=replace(record.origin, has_gradient=False))
+        for record in trace.forward
+    ]
     recorder.records, recorder.origin = trace.backward, Origin()
     incoming = [tangent for tangent in tangents if tangent is not None]
     with recorder, private.without_autocast(), torch.autograd.set_multithreading_enabled(False):
@@ -171,7 +178,7 @@ def _trace_backward(trace: Trace, recorder: Recorder, arguments: list[Any], outp
 def _follow_autograd(
     recorder: Recorder, roots: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]
 ) -> dict[int, frozenset[int]]:
-    """For each leaf, the outputs that autograd can reach it from. The trace gets its `feeds` and `functions`."""
+    """For each leaf, the outputs that autograd can reach it from. The trace learns the rest of its shape."""
     trace = recorder.trace
     starts, ends = (
         {at: tuple(torch.autograd.graph.get_gradient_edge(t)[:2]) for at, t in d.items()} for d in (roots, leaves)
@@ -187,6 +194,8 @@ def _follow_autograd(
     feeds = {at: frozenset(other for other in reach if start in reach[other]) - {at} for at, start in starts.items()}
     trace.feeds = {at: others for at, others in feeds.items() if others}
     recorder.autograd_nodes = {private_autograd.node_number(node): node for node, _ in graph}
+    losses = [{node for node, _ in reach[at] - set(ends.values())} for at, y in roots.items() if not y.ndim]
+    trace.has_separate_losses = any(len(a) > 1 < len(b) and a.isdisjoint(b) for a, b in combinations(losses, 2))
     trace.functions = {private_autograd.function_of(node) for node, _ in graph if private_autograd.is_custom(node)}
     return {source: frozenset(at for at in reach if end in reach[at]) for source, end in ends.items()}
 
@@ -206,9 +215,7 @@ class _Interpreter(fx.Interpreter):
         if private.uses_streams(node):
             raise Untraceable("it chooses or waits for a CUDA stream, and a schedule runs on the caller's stream alone")
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        given = private.tree_leaves([self.env[other] for other in node.all_input_nodes])
-        has_gradient = torch.is_grad_enabled() and any(torch.is_tensor(item) and item.requires_grad for item in given)
-        origin = Origin(_module_name(paths[-1]) if paths else "", source_line(frames_in(self.stack)), has_gradient)
+        origin = Origin(_module_name(paths[-1]) if paths else "", source_line(frames_in(self.stack)))
         self.recorder.origin = origin
         first = private.next_sequence_number()
         result = super().run_node(node)

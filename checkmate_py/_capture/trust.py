@@ -16,14 +16,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import fx, nn
 
 from .._torch import private, private_dynamo
 from .._torch.private_dynamo import Interpreted
+from .numpy_use import unsafe_uses
 from .places import Frames, frames_in, is_users, place
-from .purity import PURE_PACKAGES, catches_errors, is_pure, package_of
+from .purity import PURE_PACKAGES, catches_errors, is_pure, package_of, stores_attributes
 from .trace import Trace
 
 # They ask whether they are being traced, and compute the same either way.
@@ -34,7 +34,6 @@ _IMITATED = sys.stdlib_module_names - PURE_PACKAGES - {"logging"}
 _CACHED = type(functools.cache(id))
 _HOOKS = {"register_hook", "register_post_accumulate_grad_hook"}
 _REBINDING = {"set_", "shallow_copy_data_"}
-_SIZE_ARITHMETIC = (numpy.sqrt, numpy.prod)
 _FAITHFUL_DRAWS = {"random", "randint", "randrange", "uniform"}  # Dynamo draws these again for each call
 # Switches whose whole effect is on which ops get recorded.
 _SWITCHES = re.compile(
@@ -92,7 +91,7 @@ class Inspector:
         callee, is_aware = call.callee, _is_aware(call.caller)
         name = call.method or str(getattr(callee, "__name__", type(callee).__name__))
         if call.method == "apply" and issubclass(callee, torch.autograd.Function):
-            if not (call.has_plain_arguments() and is_pure(callee.forward) and is_pure(callee.backward)):
+            if not _is_self_contained(callee, call):
                 self._doubt(_reads_state(callee))
             return
         if call.method:
@@ -104,24 +103,27 @@ class Inspector:
             self._doubt(f"it calls {name}, which answers a trace otherwise than eager")
         elif package == "random":
             self._doubt(f"it calls {name} of Python's generator", is_certain=name not in _FAITHFUL_DRAWS)
-        elif package == "numpy" and not any(callee is function for function in _SIZE_ARITHMETIC):
-            draws = "numpy.random" in f"{getattr(callee, '__module__', '')} {type(getattr(callee, '__self__', 0))}"
-            self._doubt(f"it calls NumPy's {name}, for which a trace uses torch's", is_certain=draws)
-        elif not is_aware and (package in _IMITATED or callee is collections.deque):
+        elif package == "numpy" and "numpy.random" in _home_of(callee):
+            self._doubt(f"it calls NumPy's {name}, for which a trace uses torch's generator", is_certain=True)
+        elif not is_aware and (package in _IMITATED or callee is collections.deque or callee is contextlib.suppress):
             self._doubt(f"it calls {package}.{name}, which a trace only imitates")
 
     def check_graph(self, module: fx.GraphModule) -> None:
         """Call this from Dynamo's compiler."""
-        graphs = (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule))
-        for node in (node for graph in graphs for node in graph.nodes if node.op.startswith("call")):
-            self._check_node(node)
+        for graph in (inner.graph for inner in module.modules() if isinstance(inner, fx.GraphModule)):
+            for node in (node for node in graph.nodes if node.op.startswith("call")):
+                self._check_node(node)
+            for node in unsafe_uses(graph):
+                self._doubt(
+                    "it computes with NumPy's arrays or numbers, which a trace turns into tensors", _frames(node)
+                )
         if private_dynamo.has_met_generator():
             self._doubt("it uses Python's generator", [])
 
     def _check_node(self, node: fx.Node) -> None:
         name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
         example: Any = node.meta.get("example_value")
-        frames = frames_in(node.meta.get("stack_trace") or "")
+        frames = _frames(node)
         if name in _REBINDING:
             self._doubt("it assigns to a tensor's `.data`, or calls `set_`", frames, is_certain=True)
         elif private_dynamo.is_data_of_tensor(node) and private.version(node.meta["example_value"]):
@@ -130,8 +132,6 @@ class Inspector:
             self._doubt("it has an `assert` on a tensor, whose error a trace would change", frames)
         elif node.target is getattr and node.args[1] in ("is_leaf", "retains_grad") and is_users(frames):
             self._doubt(f"it reads a tensor's `{node.args[1]}`, which a trace takes to stay as it is", frames)
-        elif name.startswith("wrapped_") and getattr(example, "ndim", 0) and not example.requires_grad:
-            self._doubt("it computes with NumPy arrays, for which a trace uses tensors", frames)
         elif node.op != "call_function":
             return
         elif (package := package_of(node.target)) not in PURE_PACKAGES | _TRACING_AWARE | {"numpy"}:
@@ -140,11 +140,28 @@ class Inspector:
             self._doubt(f"it calls {name}, which would take effect only once", frames)
 
     def check_backward(self, trace: Trace) -> None:
-        """Dynamo does not see the backward of a custom op, which has run once, to be recorded."""
-        for function in trace.functions:
-            if not is_pure(backward := private_dynamo.backward_of(function)):
-                code = inspect.unwrap(backward).__code__
-                self._doubt(_reads_state(backward), [(code.co_filename, str(code.co_firstlineno))])
+        """Dynamo does not see the autograd code of a custom op, which has run once, to be recorded."""
+        for part in (part for function in trace.functions for part in private_dynamo.autograd_code_of(function)):
+            if not is_pure(part):
+                code = getattr(inspect.unwrap(part), "__code__", None)
+                self._doubt(_reads_state(part), [(code.co_filename, str(code.co_firstlineno))] if code else [])
+        if trace.has_separate_losses:
+            self._doubt("it returns losses that share no op, and so may each get a backward of their own", [])
+
+
+def _frames(node: fx.Node) -> Frames:
+    return frames_in(node.meta.get("stack_trace") or "")
+
+
+def _home_of(function: Any) -> str:
+    return f"{getattr(function, '__module__', '')} {type(getattr(function, '__self__', None))}"
+
+
+def _is_self_contained(function: Any, call: Interpreted) -> bool:
+    """Whether a custom Function's backward can read only what its forward was given, as it was then."""
+    forwards = function.forward, function.setup_context
+    keeps_buffer = call.takes_buffer() and any(map(stores_attributes, forwards))
+    return call.has_plain_arguments() and all(map(is_pure, (*forwards, function.backward))) and not keeps_buffer
 
 
 def _is_aware(module: str) -> bool:
@@ -153,4 +170,5 @@ def _is_aware(module: str) -> bool:
 
 
 def _reads_state(function: Any) -> str:
-    return f"{function.__name__} may read Python state in backward, which a trace holds as it was in forward"
+    name = getattr(function, "__name__", function)
+    return f"{name} may read Python state in backward, which a trace holds as it was in forward"

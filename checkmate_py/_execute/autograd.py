@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._core.errors import AutogradError
 from .._graph import Layout, runtime
-from .._torch import private
+from .._torch import private, private_autograd
 from .._torch.flags import library_flags, with_library_flags
 from .arena import Arena
 from .overlap import Overlap
@@ -22,6 +22,8 @@ from .rerun import Rerun, refusal, unusual_need
 from .watch import Watch
 
 _WATCHED = "give a hook, or retain_grad, the gradient of an output from which it has computed another"
+_BETWEEN = "give the gradient of one of its outputs with respect to another"
+_ONE_BY_ONE = "take a backward for each of its outputs without retain_graph=True"
 
 
 class _Pending:
@@ -34,10 +36,12 @@ class _Pending:
         self.saved: list[Any] | None = saved
         self.output_versions = [private.version(saved[at]) for at in program.shared_saved]
         self.running: Iterator[list[Any]] | None = None
+        self.steady: list[set[int]] = []
         self.flags = library_flags()
         self.rerun: Rerun | None = None
         self.watches: list[tuple[int, Watch, frozenset[int]]] = []  # an output, and those computed from it
         self.overlaps: list[Overlap] = []
+        self.unused = {at for at, tangent in enumerate(program.graph.tangents) if tangent is not None}
 
     def start(self, gradients: tuple[Tensor | None, ...]) -> None:
         for overlap in self.overlaps:
@@ -45,10 +49,13 @@ class _Pending:
         program, watches = self.program, [entry for entry in self.watches if entry[1].is_wanted]
         hooks = {at: partial(watch.pass_on, gradients[at]) for at, watch, _ in watches}
         is_partial = any(gradients[other] is not None for *_, others in watches for other in others)
-        if need := unusual_need(gradients) or (is_partial and _WATCHED):
+        used = {at for at, gradient in enumerate(gradients) if gradient is not None}
+        is_next = self.saved is None and used <= self.unused  # eager has freed only what the earlier ones needed
+        self.unused -= used | {at for at, _, others in self.watches if others & used}
+        if need := unusual_need(gradients) or (is_partial and _WATCHED) or (is_next and _ONE_BY_ONE):
             if self.rerun is None:
                 raise refusal(need)
-            found = self.rerun.gradients(gradients, need, hooks)
+            found, self.steady = self.rerun.gradients(gradients, need, hooks), []
             self.running = ([found[gradient.source] for gradient in bucket.gradients] for bucket in program.buckets)
             private.after_backward(self.stop)
             return
@@ -80,13 +87,14 @@ class _Pending:
         }
         if self.block is None:
             self.block = _block_for(program, self.arena)
+        self.steady = program.steady_sources(frozenset(given))
         self.running = program.backward(frozenset(given))(self.inputs, self.block, saved, list(given.values()))
         private.after_backward(self.stop)
 
     def advance(self, bucket: int) -> list[Any]:
         assert self.running is not None
         try:
-            for source in self.program.buckets[bucket].sources:
+            for source in self.steady[bucket] if self.steady else ():
                 if private.version(self.inputs[source]) != self.versions[source]:
                     raise AutogradError(
                         f"A weight, buffer or input of shape {list(self.inputs[source].shape)} that backward needs "
@@ -139,6 +147,27 @@ class _Head(torch.autograd.Function):
         return None, None, torch.empty(0, device=ctx.work.program.graph.device)
 
 
+class _Gate(torch.autograd.Function):
+    """Stands after the outputs that feed no other, with an edge to each that does, for `autograd.grad` to follow."""
+
+    @staticmethod
+    def forward(ctx: Any, work: _Pending, link: Any, last: list[int], *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.work, ctx.link, ctx.last, ctx.count = work, link, last, len(outputs)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs[at].detach() for at in last)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+        given = dict(zip(ctx.last, gradients, strict=True))
+        incoming = [given.get(at) for at in range(ctx.count)]
+        if not private_autograd.will_run(ctx.link):  # only gradients of outputs are asked for
+            if ctx.work.rerun is None:
+                raise refusal(_BETWEEN)
+            found = ctx.work.rerun.between(incoming, [at for at, *_ in ctx.work.watches], _BETWEEN)
+            incoming = [found.get(at) for at in range(ctx.count)]
+        return None, None, None, *incoming
+
+
 def _copy(tensor: Tensor) -> Tensor:
     layout = Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
     return tensor.clone() if tensor.is_contiguous() else runtime.copy(tensor, layout)
@@ -169,7 +198,11 @@ def run_step(
     work.rerun = rerun
     for number, bucket in reversed(list(enumerate(program.buckets))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
+    assert link is not None
     outputs = list(_Head.apply(work, outputs, link))
     work.watches = [(at, Watch(outputs[at]), others) for at, others in feeds.items()]
+    if last := sorted(frozenset().union(*feeds.values()).difference(feeds)):
+        for at, output in zip(last, _Gate.apply(work, link.grad_fn, last, *outputs), strict=True):
+            outputs[at] = output
     work.overlaps = [Overlap(outputs, pair) for pair in program.overlapping]
     return outputs

@@ -73,6 +73,7 @@ class Program:
         self._forward_writer = self._write_forward(runs[:turn])
         self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
+        self._steady: dict[frozenset[int], list[set[int]]] = {}
 
     def _from_copies(self, run: _Run) -> _Run:
         """Forward's ops read a buffer as forward saw it. The copy of graph input `n` has the number `~n`."""
@@ -106,6 +107,15 @@ class Program:
             self._backwards[used_outputs] = self._write_backward(used_outputs).build(_BACKWARD)
         return self._backwards[used_outputs]
 
+    def steady_sources(self, used_outputs: frozenset[int]) -> list[set[int]]:
+        """For each bucket, the graph inputs that must be as in forward. Those that the step writes have snapshots."""
+        if used_outputs not in self._steady:
+            self._steady[used_outputs] = [
+                {value.source for run in runs for value in run.reads if value.source is not None} - self.graph.written
+                for runs, _ in self._without_unused(used_outputs)[0]
+            ]
+        return self._steady[used_outputs]
+
     def listing(self) -> str:
         every_output = frozenset(at for at, value in enumerate(self.graph.tangents) if value is not None)
         return f"{self._forward_writer.listing(_FORWARD)}\n\n{self._write_backward(every_output).listing(_BACKWARD)}"
@@ -124,7 +134,7 @@ class Program:
 
     def _write_backward(self, used_outputs: frozenset[int]) -> Writer:
         tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
-        buckets, absent = self._without_unused(tangents, used_outputs)
+        buckets, absent = self._without_unused(used_outputs)
         live_after, live = [], dict[Value, None]()
         for runs, gradients in reversed(buckets):
             live_after.append(set(live))
@@ -148,12 +158,13 @@ class Program:
         return writer
 
     def _without_unused(
-        self, tangents: dict[int, Value], used_outputs: frozenset[int]
+        self, used_outputs: frozenset[int]
     ) -> tuple[list[tuple[list[_Run], list[Gradient | None]]], set[Value]]:
         """The buckets less the work for outputs that got no gradient, and the values that are then never made.
 
         As in eager, a step whose incoming gradients are all absent does not run, and others see zeros.
         """
+        tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
         flowing = set(tangents.values())
         absent = {value for at, value in tangents.items() if at not in used_outputs}
         skipped = set()

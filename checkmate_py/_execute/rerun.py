@@ -48,6 +48,17 @@ class Rerun:
         self, incoming: Sequence[Tensor | None], need: str, hooks: Mapping[int, Callable[[Tensor], Tensor]]
     ) -> dict[int, Tensor | None]:
         """By the argument's number. `hooks` are for the outputs, by theirs."""
+        arguments, outputs = self._forward(need)
+        for at, hook in hooks.items():
+            outputs[at].register_hook(hook)
+        return _gradients(outputs, incoming, dict(enumerate(arguments)))
+
+    def between(self, incoming: Sequence[Tensor | None], wanted: Collection[int], need: str) -> dict[int, Any]:
+        """The gradients of the `wanted` outputs."""
+        _, outputs = self._forward(need)
+        return _gradients(outputs, incoming, {at: outputs[at] for at in wanted})
+
+    def _forward(self, need: str) -> tuple[list[Any], list[Tensor]]:
         self._on_use(need)
         if self._function is None:
             raise refusal(need, " if its forward changes state that it reads, as spectral norm does")
@@ -57,16 +68,7 @@ class Rerun:
             for generator, then in self._generators:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.set_state(then.get_state())
-            outputs = [item for item in self._function(*arguments) if isinstance(item, Tensor)]
-        for at, hook in hooks.items():
-            outputs[at].register_hook(hook)
-        pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=True) if dy is not None and y.requires_grad]
-        leaves = {at: item for at, item in enumerate(arguments) if isinstance(item, Tensor) and item.requires_grad}
-        found = torch.autograd.grad(
-            [y for y, _ in pairs], list(leaves.values()), [dy for _, dy in pairs],
-            create_graph=torch.is_grad_enabled(), allow_unused=True,
-        )  # fmt: skip
-        return dict(zip(leaves, found, strict=True))
+            return arguments, [item for item in self._function(*arguments) if isinstance(item, Tensor)]
 
     def _argument(self, at: int, need: str) -> Any:
         """A view stands between the rerun and the real tensor, whose hooks must run only once."""
@@ -75,5 +77,15 @@ class Rerun:
             return argument
         tensor = argument()
         if tensor is None or (at not in self._written and private.version(tensor) != version):
-            raise refusal(need, " once one of its inputs has been freed or changed")
+            raise refusal(need, " once one of its inputs or weights has been freed or changed")
         return tensor.clone() if at in self._written else tensor.view_as(tensor)
+
+
+def _gradients(outputs: list[Tensor], incoming: Sequence[Tensor | None], of: dict[int, Any]) -> dict[int, Any]:
+    pairs = [(y, dy) for y, dy in zip(outputs, incoming, strict=True) if dy is not None and y.requires_grad]
+    wanted = {at: item for at, item in of.items() if isinstance(item, Tensor) and item.requires_grad}
+    found = torch.autograd.grad(
+        [y for y, _ in pairs], list(wanted.values()), [dy for _, dy in pairs],
+        create_graph=torch.is_grad_enabled(), allow_unused=True,
+    )  # fmt: skip
+    return dict(zip(wanted, found, strict=True))

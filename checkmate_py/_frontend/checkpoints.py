@@ -1,4 +1,4 @@
-"""The plan takes the place of a model's own gradient checkpointing."""
+"""The plan takes the place of a model's own gradient checkpointing, and works with one around the call."""
 
 import contextlib
 import logging
@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from .._torch import private_autograd
 from .functions import name_of
 
 log = logging.getLogger("checkmate_py")
@@ -44,6 +46,23 @@ def note_replaced(model: nn.Module) -> None:
             "The plan takes the place of the gradient checkpointing in %s. checkmate_py.restore gives it back.",
             name_of(model),
         )
+
+
+def run_again_in_backward(outputs: Sequence[Tensor], pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    """Has a checkpoint around the call run its function a second time, as it does in eager.
+
+    Nothing that it computes is needed, but its side effects are part of the training: a batch norm updates twice.
+    """
+    token, passes = pack(torch.empty(0)), set[int]()
+
+    def ask(_: Any) -> None:
+        if (number := private_autograd.backward_pass()) not in passes:
+            passes.add(number)
+            unpack(token)
+
+    for output in outputs:
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(ask)
 
 
 def _just_call(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -73,6 +73,8 @@ def freeze(
         raise CheckmateError(
             "freeze cannot trace TorchScript. Pass the module as it was before, or use torch.jit.freeze."
         )
+    if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
+        raise CheckmateError("The model has lazy layers without weights. Call it once before freeze.")
     defaults = {"time_limit": _TIME_LIMIT_S} | ({"without": ["recompute"]} if budget is None else {})
     options = Options.read(1 if budget is None else budget, defaults | solver_options, arena=arena)
     if budget is None:

@@ -19,7 +19,7 @@ from .._planning.search import Options
 from .._torch import private, private_autograd
 from .._torch.device import is_out_of_memory
 from .._torch.flags import kernel_flags
-from .checkpoints import note_replaced
+from .checkpoints import note_replaced, run_again_in_backward
 from .functions import Function, name_of
 
 log = logging.getLogger("checkmate_py")
@@ -45,7 +45,8 @@ class LiveEngine:
         limit_bytes, kept = (
             (self._plans.forward_limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
         )
-        if outer is not None and private_autograd.is_checkpoint(outer[0]):
+        checkpoint = outer if outer is not None and private_autograd.is_checkpoint(outer[0]) else None
+        if checkpoint:
             outer = kept = None  # it wants nothing kept, and replays do its work
         output, forward = self._recording.run(call, limit_bytes, kept)
         if forward.met_checkpoint:
@@ -53,6 +54,8 @@ class LiveEngine:
         if forward.saved or forward.returned:
             with private.modes_set_aside():
                 forward.follow(self._program(forward, inputs, followed), outer)
+        if checkpoint and forward.saved:
+            run_again_in_backward(forward.returned, *checkpoint)
         return output
 
     def _program(self, forward: Forward, inputs: tuple[InputSpec, ...], followed: Schedule | None) -> Program:

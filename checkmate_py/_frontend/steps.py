@@ -79,7 +79,7 @@ def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> Capt
     check_traceable(model)
     with torch.enable_grad():
         capture = Capture(traced_forward(forward, options.drop_logits), name, is_strict=may_be_live(options))
-        if doubt := Surroundings(model).doubt({}):
+        if doubt := Surroundings(model, minds_lazy=False).doubt({}):  # planning builds them, whichever way
             capture.weigh(doubt)
 
         def captured(trace: Trace, given: Sequence[Any]) -> CapturedCall:

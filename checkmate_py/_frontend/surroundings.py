@@ -12,8 +12,8 @@ from .._torch import private_autograd
 class Surroundings:
     """It is asked at every step, so the modules are searched only after something has registered a hook."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
+    def __init__(self, model: nn.Module, minds_lazy: bool = True) -> None:
+        self._model, self._minds_lazy = model, minds_lazy
         self._clean_at: tuple[int, int] | None = None
 
     def doubt(self, called: MutableMapping[int, nn.Module]) -> Doubt | None:
@@ -24,7 +24,7 @@ class Surroundings:
             return Doubt("it is called with forward-mode derivatives on", is_certain=True)
         if self._clean_at != (now := (private_autograd.hook_count(), len(called))):
             others = ((type(module).__name__, module) for module in called.values())
-            if found := _in_modules([*self._model.named_modules(), *others]):
+            if found := _in_modules([*self._model.named_modules(), *others], self._minds_lazy):
                 return found
             self._clean_at = now
         if private_autograd.has_global_forward_hooks():
@@ -36,11 +36,11 @@ class Surroundings:
         return None
 
 
-def _in_modules(modules: Iterable[tuple[str, nn.Module]]) -> Doubt | None:
+def _in_modules(modules: Iterable[tuple[str, nn.Module]], minds_lazy: bool) -> Doubt | None:
     lazy = None
     for path, module in modules:
         if private_autograd.has_backward_hooks(module):
             return Doubt(f"{path or 'it'} has a backward hook", is_certain=True)
         if isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
             lazy = lazy or Doubt(f"{path or 'it'} is lazy, and a trace would draw other first weights than eager")
-    return lazy
+    return lazy if minds_lazy else None

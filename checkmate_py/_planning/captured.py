@@ -1,6 +1,7 @@
 """One call of a model, captured at one shape, and the graphs and problems that come from it."""
 
 import threading
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -171,6 +172,12 @@ class CapturedCall:
         steps = set().union(*schedule.step_lists)
         variants = (((n.name, v.name), v) for n in self.rewritten(schedule.rewrites).nodes for v in n.variants)
         return [step for step, variant in variants if step in steps and self.profiler.conforms(variant)]
+
+    def repeats_kept(self, schedule: Schedule) -> str:
+        """The module of an op that must run once and that the steps run again, or its name. Else an empty string."""
+        runs = [Counter(name for name, _ in steps) for steps in schedule.step_lists]
+        kept = (node for node in self.rewritten(schedule.rewrites).nodes if node.kept)
+        return next((node.module or node.name for node in kept if any(each[node.name] > 1 for each in runs)), "")
 
     def holds(self, schedule: Schedule, margin: float) -> bool:
         """Whether the steps are valid and within their budget at these sizes, with this machine's workspaces."""

@@ -63,7 +63,7 @@ def _usable(data: Any, captured: CapturedCall, margin: float) -> Schedule | None
         schedule = schedule_from_data(data)
     except CheckmateError:
         return None
-    return schedule if captured.holds(schedule, margin) else None
+    return schedule if captured.holds(schedule, margin) and not captured.repeats_kept(schedule) else None
 
 
 class Planner:
@@ -110,7 +110,15 @@ class Planner:
     def _find(self, captured: CapturedCall, mode: Hashable) -> Schedule:
         covering = [s for s in self.schedules if captured.has_graph_of(s) and captured.is_covered_by(s)]
         for schedule in reversed(covering):
-            if captured.holds(schedule, self.options.settings.margin):
+            if not captured.holds(schedule, self.options.settings.margin):
+                continue
+            if not (repeated := captured.repeats_kept(schedule)):
+                return schedule
+            if self.loaded or self.trusts_traces:
+                log.warning(
+                    "The stored schedule computes %s again, which is wrong if that draws, or if its buffers or weights "
+                    "move before backward. A new plan would not.", repeated,
+                )  # fmt: skip
                 return schedule
         shapes = ", ".join(map(str, captured.inputs))
         if covering:

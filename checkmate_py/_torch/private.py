@@ -74,6 +74,7 @@ def dynamo_settings() -> Iterator[None]:
     """
     with (
         torch._dynamo.convert_frame.compile_lock,
+        _configured(torch.distributions.Distribution, _validate_args=False),
         _configured(
             torch._dynamo.config,
             ignore_logging_functions=_WithLoggerMethods(torch._dynamo.config.ignore_logging_functions),
@@ -92,6 +93,12 @@ def dynamo_settings() -> Iterator[None]:
 def compile_budget(share: float) -> Any:
     """A context in which torch.compile saves this share of the activations."""
     return _configured(torch._functorch.config, activation_memory_budget=share)
+
+
+def compiled(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """The first `torch.compile` of a process would switch off the checks of all distributions for good."""
+    with _configured(torch.distributions.Distribution, _validate_args=False):
+        return torch.compile(private_copy(function), backend=backend, fullgraph=True)
 
 
 def private_copy(function: Callable[..., Any]) -> Callable[..., Any]:

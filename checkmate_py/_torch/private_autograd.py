@@ -194,6 +194,11 @@ def in_forward_mode() -> bool:
 # Autograd's nodes
 
 
+def will_run(node: Any) -> bool:
+    """In the backward pass that is running."""
+    return bool(_C._will_engine_execute_node(node))
+
+
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 

@@ -37,6 +37,11 @@ class Interpreted:
         """Tensors, and constants that cannot change."""
         return all(map(_is_plain, self._arguments))
 
+    def takes_buffer(self) -> bool:
+        """A tensor from outside the trace that needs no gradient."""
+        tensors = (v for v in (each.realize() for each in self._arguments) if isinstance(v, variables.TensorVariable))
+        return any(tensor.source is not None and not tensor.requires_grad for tensor in tensors)
+
     def is_on_leaf(self) -> bool:
         return self._arguments[0].source is not None
 
@@ -125,8 +130,16 @@ def is_data_of_tensor(node: torch.fx.Node) -> bool:
     return node.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
-def backward_of(function: Any) -> Any:
-    """The Python code behind a custom Function's backward. torch.library wraps the user's in a function of its own."""
+def is_numpys(node: torch.fx.Node) -> bool:
+    """Whether it stands for one of NumPy's arrays or numbers."""
+    source = getattr(node.meta.get("grapharg"), "source", None)
+    is_made = node.op == "call_function" and str(getattr(node.target, "__name__", "")).startswith("wrapped_")
+    return is_made or isinstance(source, torch._dynamo.source.NumpyTensorSource)
+
+
+def autograd_code_of(function: Any) -> list[Any]:
+    """The Python behind a custom Function's backward. torch.library wraps the user's in functions of its own."""
     cells = zip(function.backward.__code__.co_freevars, function.backward.__closure__ or (), strict=True)
     info = {name: cell.cell_contents for name, cell in cells}.get("info")
-    return getattr(info, "_backward_fn", None) or function.backward
+    found = (getattr(info, name, None) for name in ("_backward_fn", "_setup_context_fn"))
+    return list(filter(None, found)) or [function.backward]

@@ -100,7 +100,7 @@ def unrolled(model, x, is_reentrant=False):
 @pytest.mark.parametrize("capture", ["auto", "trace"])
 @pytest.mark.parametrize("is_reentrant", [False, True])
 def test_a_checkpoint_around_the_first_call(capture, is_reentrant):
-    model = nn.Sequential(perceptron(2), nn.Dropout(0.1))
+    model = nn.Sequential(perceptron(2), nn.Dropout(0.1), *[nn.BatchNorm1d(16)] * (capture == "auto"))
     assert_as_eager(model, lambda m: unrolled(m, table().requires_grad_(), is_reentrant), capture=capture)
 
 
@@ -144,21 +144,39 @@ def test_a_buffer_may_move_before_backward(shape, is_reduced, through):
     assert schedule.capture == "trace" and schedule.recomputed and peak_of(ours, table()) <= schedule.budget_bytes
 
 
-@pytest.mark.parametrize("is_frozen", [True, False])
-def test_a_teacher_may_move_before_backward(is_frozen):
-    def forward(m, x):
-        with contextlib.nullcontext() if is_frozen else torch.no_grad():
-            target = m.teacher(x)
-        return loss_of(m.student(x * target) * target)
+def taught(m, x):
+    with torch.no_grad() if m.way == "no_grad" else contextlib.nullcontext():
+        target = m.teacher(x).detach() if m.way == "detach" else m.teacher(x)
+    return loss_of(m.student(x * target) * target)
 
+
+def with_teacher(way):
+    return Lambda(taught, student=perceptron(6), teacher=perceptron(1).requires_grad_(way != "frozen"), way=way)
+
+
+def test_a_schedule_that_computes_a_teacher_again_is_not_taken_from_the_cache(monkeypatch, empty_cache, caplog):
+    def teacher_runs(schedule):
+        (name,) = (op.name for op in schedule.problem.ops if op.module.startswith("teacher") and "addmm" in op.name)
+        return [op for op, _ in schedule.steps].count(name)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("checkmate_py._planning.captured.guard_state", lambda *_: None)
+        careless = cm.plan(with_teacher("frozen"), table(), budget="min", time_limit=QUICK)
+    assert teacher_runs(careless) > 1
+    assert teacher_runs(cm.plan(with_teacher("frozen"), table(), budget="min", time_limit=QUICK)) == 1
+    stored = cm.optimize(with_teacher("frozen"), schedule=careless)
+    assert peak_of(stored, table()) <= careless.budget_bytes and "stored schedule computes teacher" in caplog.text
+
+
+@pytest.mark.parametrize("way", ["frozen", "no_grad", "detach"])
+def test_a_teacher_may_move_before_backward(way):
     def script(m):
         loss = m(table())
         for weight in m.teacher.parameters():
             weight.data.mul_(0.5)
         loss.backward()
 
-    model = Lambda(forward, student=perceptron(6), teacher=perceptron(1).requires_grad_(not is_frozen))
-    (schedule,) = cm.schedules(assert_as_eager(model, script))
+    (schedule,) = cm.schedules(assert_as_eager(with_teacher(way), script))
     assert schedule.capture == "trace" and schedule.recomputed
 
 
@@ -195,6 +213,11 @@ def retained(m, x):
     return hidden.grad, m.stashed.grad
 
 
+def asked_for(m, x):
+    y, hidden = m(x)
+    return torch.autograd.grad(loss_of(y) + loss_of(hidden), hidden), torch.autograd.grad(m(x)[0].sum(), m.stashed)
+
+
 def used_alone(m, x):
     _, hidden = m(x)
     hidden.retain_grad(), hidden.register_hook(halved)
@@ -218,7 +241,14 @@ def removed(m, x):
 
 @pytest.mark.parametrize(
     "script, goes_live",
-    [(hooked, True), (retained, True), (used_alone, False), (changed_first, False), (removed, False)],
+    [
+        (hooked, True),
+        (retained, True),
+        (asked_for, True),
+        (used_alone, False),
+        (changed_first, False),
+        (removed, False),
+    ],
 )
 def test_a_hook_on_a_hidden_state_gets_its_whole_gradient(script, goes_live):
     model, x = Lambda(with_hidden, first=perceptron(2), middle=perceptron(2), last=nn.Tanh()), table()
@@ -238,6 +268,28 @@ def test_an_output_that_is_changed_in_place_under_another_is_right_or_refused(ch
     model = Lambda(lambda m, x: (y := m.net(x) * 2, y[:, :8], y[:, 8:]), net=perceptron(2))
     with pytest.raises(cm.CheckmateError, match="shares its memory") if is_refused else contextlib.nullcontext():
         assert_as_eager(model, script)
+
+
+@pytest.mark.parametrize("reduce", [loss_of, lambda y: y])
+def test_heads_that_share_nothing_take_a_backward_each(reduce):
+    def script(m):
+        for _ in range(2):
+            for output in m(x):
+                loss_of(output).backward()
+
+    model, x = Lambda(lambda m, x: (reduce(m.a(x)), reduce(m.b(x))), a=perceptron(2), b=perceptron(2)), table()
+    assert captures(assert_as_eager(model, script))[-1] == "live"
+
+
+def test_one_head_may_take_its_step_before_the_others_backward():
+    def script(m):
+        first, second = m(table())
+        loss_of(first).backward(retain_graph=True)
+        torch.optim.SGD(m.a.parameters(), 0.1).step()
+        loss_of(second).backward()
+
+    model = Lambda(lambda m, x: (m.a(x), m.b(x)), a=perceptron(2), b=perceptron(2))
+    assert captures(assert_as_eager(model, script)) == ["trace"]
 
 
 def test_a_frozen_model_keeps_state_that_forward_rebinds():

@@ -1,12 +1,15 @@
 """A trace is used only where it does what the model's Python does."""
 
 import collections
+import contextlib
 import copy
 import functools
 import itertools
 import logging
 import math
 import random
+import sys
+from subprocess import run
 
 import numpy
 import pytest
@@ -77,14 +80,47 @@ READS_A_GLOBAL, READS_A_DICT = scaled_by(lambda _: GAIN), scaled_by(lambda _: SE
 READS_A_MODULE, READS_ITS_ARGUMENT = scaled_by(lambda ctx: ctx.extra.gain), scaled_by(lambda ctx: math.sqrt(ctx.extra))
 
 
-def copy_op(name, backward):
+def with_gain(backward):
+    @functools.wraps(backward)
+    def scaled(ctx, gradient):
+        return backward(ctx, gradient) * GAIN
+
+    return scaled
+
+
+class Decorated(ReadsItsClass):
+    backward = staticmethod(with_gain(lambda ctx, gradient: gradient))
+
+
+class KeepsTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(x, gain):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.gain = inputs[1]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.gain, None
+
+
+def drawn_gain(ctx, inputs, output):
+    ctx.gain = random.random()
+
+
+def copy_op(name, backward, setup_context=None):
     op = torch.library.custom_op(f"trust::{name}", mutates_args=(), schema="(Tensor x) -> Tensor")(lambda x: x.clone())
     op.register_fake(torch.empty_like)
-    op.register_autograd(backward)
+    op.register_autograd(backward, setup_context=setup_context)
     return op
 
 
 STATEFUL_OP, PURE_OP = copy_op("stateful", lambda _, dy: dy * GAIN), copy_op("pure", lambda _, dy: dy * 2)
+
+DRAWING_OP = copy_op("drawing", lambda ctx, dy: dy * ctx.gain, drawn_gain)
 
 
 @functools.cache
@@ -135,6 +171,12 @@ def forgiving(_, x):
         return x
 
 
+def suppressing(_, x):
+    with contextlib.suppress(RuntimeError):
+        x = x @ torch.linalg.cholesky(-torch.eye(16))
+    return x
+
+
 def remembering(m, x):
     m.recent.append(x.detach().mean(0))
     return x + sum(m.recent)
@@ -163,12 +205,18 @@ UNPROVEN = {
     "module": (lambda m, x: READS_A_MODULE.apply(x, m), "Scale may read Python state"),
     "class": (lambda _, x: ReadsItsClass.apply(x), "ReadsItsClass may read Python state"),
     "op": (lambda _, x: STATEFUL_OP(x), "may read Python state"),
+    "op's context": (lambda _, x: DRAWING_OP(x), "drawn_gain may read Python state"),
+    "decorator": (lambda _, x: Decorated.apply(x), "Decorated may read Python state"),
+    "buffer on ctx": (lambda m, x: KeepsTensor.apply(x, m.alpha), "KeepsTensor may read Python state"),
+    "suppress": (suppressing, "contextlib.suppress"),
+    "numpy beside a scalar": (lambda _, x: x * (x.mean() / numpy.sqrt(3)), "NumPy's arrays"),
+    "numpy beside integers": (lambda _, x: x * (torch.arange(16) * numpy.log(3)), "NumPy's arrays"),
     "cache": (lambda _, x: x @ projection(16), "projection, whose cache"),
     "cached number": (lambda _, x: x * first_gain(), "first_gain, whose cache"),
     "except": (forgiving, "with an `except`"),
     "deque": (remembering, "collections.append"),
     "is_leaf": (lambda _, x: x * (2 if x.is_leaf else 3), "`is_leaf`"),
-    "arrays": (lambda m, x: x * torch.as_tensor(m.counts / 3).float(), "NumPy arrays"),
+    "arrays": (lambda m, x: x * torch.as_tensor(m.counts / 3).float(), "NumPy's arrays"),
     "is_compiling": (lambda _, x: x * (2 if torch.compiler.is_compiling() else 3), "is_compiling"),
     "allow_in_graph": (lambda _, x: opaque(x), "opaque, whose Python"),
     "assume_constant_result": (lambda _, x: x * said_to_be_constant(), "said_to_be_constant"),
@@ -179,6 +227,7 @@ UNPROVEN = {
 def test_what_a_trace_may_get_wrong_runs_live(name, caplog):
     middle, reason = (UNFAITHFUL | UNPROVEN)[name]
     model = between(middle, generator=random.Random(0), recent=collections.deque(maxlen=2), counts=numpy.arange(16))
+    model.register_buffer("alpha", torch.ones(()))
     assert set(captures_of(model)) == {"live"}
     (said,) = (message for message in caplog.messages if "captured live" in message)
     assert reason in said and ("test_trust.py:" in said or not reason)
@@ -213,6 +262,8 @@ def counted(m, x):
 FAITHFUL = {
     "function": lambda _, x: READS_ITS_ARGUMENT.apply(x, 2.0),
     "op": lambda _, x: PURE_OP(x),
+    "once_differentiable": lambda _, x: KeepsTensor.apply(x, 2.0),
+    "numpy first": lambda _, x: numpy.log(3) * x,
     "data read": lambda m, x: x * m.first[0][1].weight.data,
     "numpy on sizes": lambda _, x: x / numpy.sqrt(x.shape[1]),
     "library": lambda _, x: functools.reduce(torch.add, [x.sin(), x * math.pi, *itertools.repeat(x, 2)]),
@@ -246,6 +297,24 @@ def test_a_class_of_pytorchs_that_is_patched_later(monkeypatch):
 def test_a_lazy_model_starts_as_in_eager_and_is_traced_afterwards():
     model = nn.Sequential(nn.Dropout(0.1), nn.LazyLinear(16), nn.Dropout(0.1), nn.LazyLinear(4))
     assert captures_of(model) == ["live", "trace"]
+
+
+def test_tracing_leaves_the_checks_of_distributions_on():
+    script = (
+        "import torch, checkmate_py\n"
+        "checkmate_py.optimize(torch.nn.Linear(2, 2), 'min', time_limit=0.1)(torch.ones(2, 2))\n"
+        "torch.distributions.Normal(0.0, -1.0)"
+    )
+    assert (
+        "ValueError: Expected parameter scale"
+        in run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
+
+
+def test_a_lazy_model_is_planned_as_a_trace_and_not_frozen():
+    with pytest.raises(cm.CheckmateError, match="lazy layers"):
+        cm.freeze(nn.LazyLinear(4), table())
+    assert cm.plan(nn.Sequential(nn.LazyLinear(4)), table(), budget="min", time_limit=0.1).capture == "trace"
 
 
 class Unhappy(Exception):
