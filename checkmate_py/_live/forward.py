@@ -128,12 +128,10 @@ def record(
         packer.backward.interceptor, packer.recorder = None, None  # type: ignore[assignment]
     with private_autograd.without_subclass_methods(), private_autograd.without_modes():
         held = [tensor for tensor in ledger.close() if tensor.grad_fn is not None]
+        # Asking for `grad_fn` makes a node, if the tensor is a view that was written to.
+        returned = [leaf for leaf in private.tree_leaves(output) if isinstance(leaf, Tensor) and leaf.grad_fn]
         nodes = range(first, next_node_number())
-        returned = [
-            leaf
-            for leaf in private.tree_leaves(output)
-            if isinstance(leaf, Tensor) and leaf.grad_fn and private_autograd.node_number(leaf.grad_fn) in nodes
-        ]
+        returned = [leaf for leaf in returned if private_autograd.node_number(leaf.grad_fn) in nodes]
     saved = [found for reference in packer.saved if (found := reference()) is not None]
     return output, Forward(
         ledger.log, ledger, packer.backward, saved, returned, held, nodes, scope.changes, recorder.function_bytes,

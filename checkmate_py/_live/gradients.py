@@ -1,6 +1,7 @@
 """Reads backward off autograd's graph: the order of its nodes, what each reads, and the gradients that are alive."""
 
 import bisect
+import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -46,6 +47,7 @@ class _Gradient:
     storage: int
     form: Form
     is_view: bool = False
+    is_lazy: bool = False
 
 
 def read_gradients(forward: Forward, costs: Costs) -> Gradients:
@@ -64,7 +66,7 @@ def read_gradients(forward: Forward, costs: Costs) -> Gradients:
         incoming = [walk.waiting.pop((node, at), None) for at in range(len(taken))]
         edges = node.next_functions
         given = [None if target is None else _slot(target, at, costs) for target, at in edges]
-        forms = [replace(slot, form=g.form) if g else None for slot, g in zip(taken, incoming, strict=True)]
+        forms = [g and replace(slot, form=g.form, is_lazy=g.is_lazy) for slot, g in zip(taken, incoming, strict=True)]
         cost = measurer.cost(node, forms, given, saved[node])
         outgoing = walk.run(cost, incoming, given)
         for gradient, (target, at), goal in zip(outgoing, edges, given, strict=True):
@@ -101,7 +103,23 @@ def _graph(forward: Forward) -> tuple[list[torch.Tensor], list[Any]]:
         visit(root)
     others = sorted((*forward.returned, *forward.held), key=lambda t: -private_autograd.node_number(t.grad_fn))
     roots += [tensor for tensor in others if visit(tensor)]
-    return roots, sorted(numbers, key=lambda node: -numbers[node])
+    return roots, _in_the_engines_order(numbers)
+
+
+def _in_the_engines_order(numbers: dict[Any, int]) -> list[Any]:
+    """Of the nodes that are ready, the latest. A view that was written to gets its node after the op that reads it."""
+    nodes, order = sorted(numbers, key=lambda node: -numbers[node]), []
+    places = {node: at for at, node in enumerate(nodes)}
+    targets = [[places[target] for target, _ in node.next_functions if target in places] for node in nodes]
+    waiting = Counter(target for each in targets for target in each)
+    ready = [at for at in range(len(nodes)) if not waiting[at]]
+    while ready:
+        order.append(nodes[at := heapq.heappop(ready)])
+        for target in targets[at]:
+            waiting[target] -= 1
+            if not waiting[target]:
+                heapq.heappush(ready, target)
+    return order
 
 
 def _saved_by_node(forward: Forward, nodes: list[Any]) -> dict[Any, list[Any]]:
@@ -189,7 +207,7 @@ class _Walk:
                 self.users[storages[output.source]] += 1
             else:
                 storages[output.source] = self.allocate(slot, output.spread)
-            outgoing.append(_Gradient(storages[output.source], output.form, output.is_view))
+            outgoing.append(_Gradient(storages[output.source], output.form, output.is_view, output.is_lazy))
         self._peak = max(self._peak, self._in_use + cost.workspace)
         self.stages[-1].time_s += cost.time_s
         self.stages[-1].doubt_bytes = max(self.stages[-1].doubt_bytes, cost.doubt_bytes)
@@ -200,11 +218,12 @@ class _Walk:
         first = self.waiting.setdefault((target, at), gradient)
         if first is gradient:
             return
+        copies = [_Gradient(self.allocate(slot), slot.form) for each in (first, gradient) if each.is_lazy]
         if self.users[first.storage] > 1 or first.is_view or not is_dense(first.form):
             form = next((g.form for g in (first, gradient) if is_dense(g.form)), slot.form)
             self.waiting[target, at] = _Gradient(self.allocate(slot), form)
             self.release(first)
-        self.release(gradient)
+        self.release(gradient, *copies)
 
     def finish(self, gradient: _Gradient, target: Any, at: int, slot: Slot) -> None:
         """For a weight or an input. A weight takes the gradient itself only if that is laid out as the weight is."""

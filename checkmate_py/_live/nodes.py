@@ -4,8 +4,10 @@ A built-in node is called alone, on made-up data where the real data is dropped.
 anything, so it is estimated at first, and then watched as it runs.
 """
 
+import contextlib
 import math
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,18 +22,20 @@ from .costs import Cost, Costs, Key
 from .forms import Form, form_of, made_up, span_of, strides_of
 from .forward import Forward
 from .values import Value, dense_parts
+from .worst_cases import worst_cases
 
 _SETTING_TYPES = (int, bool, str)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A gradient that a node takes or gives."""
+    """A gradient that a node takes or gives. One that `is_lazy` is a conjugate or negative view."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     form: Form
     device: torch.device
+    is_lazy: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +56,7 @@ class Output(NamedTuple):
     form: Form
     is_view: bool = False
     spread: float = 1.0
+    is_lazy: bool = False
 
 
 class NodeCosts:
@@ -66,6 +71,7 @@ class NodeCosts:
         key = (
             private_autograd.function_of(node) if private_autograd.is_custom(node) else node.name(),
             *(slot and slot.layout for slot in (*taken, *given)),
+            any(slot.is_lazy for slot in taken if slot),
             *(item.layout for item in ours),
             *(_hashable(setting) for setting in (private_autograd.settings_of(node) if is_builtin else ())),
         )
@@ -79,7 +85,7 @@ class NodeCosts:
             stand_in_bytes = sum(slot.nbytes for slot in taken if slot) + sum(map(self._bytes_of, ours))
             self._forward.ledger.make_room(stand_in_bytes + 2 * guess.peak_bytes if guess else math.inf)
             try:
-                return self._costs.add(key, self._measured(node, taken, given, ours))
+                return self._costs.add(key, self._at_worst(node, taken, given, ours))
             except (RuntimeError, IndexError, ValueError) as error:  # made-up data does not suit every node
                 if is_out_of_memory(error):
                     raise
@@ -100,9 +106,27 @@ class NodeCosts:
         workspace = max(in_forward - sum(slot.nbytes for slot in taken if slot), 0)
         return Cost(workspace=workspace, outputs=outputs, doubt_bytes=self._costs.counted(workspace + 3 * largest))
 
-    def _measured(self, node: Any, taken: list[Slot | None], given: list[Slot | None], saved: list[Saved]) -> Cost:
-        gradients = [made_up(*slot.layout, slot.device) if slot else None for slot in taken]
-        stand_ins = _StandIns(self._forward, self._costs)
+    def _at_worst(self, node: Any, taken: list[Slot | None], given: list[Slot | None], saved: list[Saved]) -> Cost:
+        cost = self._measured(node, taken, given, saved, {})
+        first, source = next(slot.shape for slot in taken if slot), [slot.shape for slot in given if slot][-1:]
+        for ones in worst_cases(node, saved, first, source[0] if source else None):
+            self._forward.ledger.make_room(math.inf)
+            with contextlib.suppress(RuntimeError, IndexError):
+                other = self._measured(node, taken, given, saved, ones)
+                cost.peak_bytes = max(cost.peak_bytes, other.peak_bytes)
+                cost.workspace = max(cost.workspace, other.workspace)
+        return cost
+
+    def _measured(
+        self,
+        node: Any,
+        taken: list[Slot | None],
+        given: list[Slot | None],
+        saved: list[Saved],
+        ones: Mapping[Saved, int],
+    ) -> Cost:
+        gradients = [slot and _gradient_for(slot) for slot in taken]
+        stand_ins = _StandIns(self._forward, self._costs, ones)
         for item in saved:
             stand_ins.unpack(item)
         found: list[Any] = []
@@ -141,18 +165,27 @@ class NodeCosts:
                 result.shape, result.stride() if is_dense else torch.empty(result.shape, device="meta").stride()
             )
             spread = nbytes / max(result.numel() * result.element_size(), 1)
-            outputs.append(Output(source, form, private_autograd.base(result) is not None, spread))
+            is_view, is_lazy = private_autograd.base(result) is not None, result.is_conj() or result.is_neg()
+            outputs.append(Output(source, form, is_view, spread, is_lazy))
         return outputs, new_bytes
 
 
 class _StandIns:
-    """The saved tensors of a node that is called alone: the real ones where they are there."""
+    """The saved tensors of a node that is called alone: the real ones where they are there, but for `ones`."""
 
-    def __init__(self, forward: Forward, costs: Costs) -> None:
+    def __init__(self, forward: Forward, costs: Costs, ones: Mapping[Saved, int]) -> None:
         self.nbytes, self._sizes, self._costs = 0, forward.log.sizes, costs
         self._made: dict[Value | Saved, Tensor] = {}
+        self._given: dict[Saved, Tensor] = {}
+        for saved, count in ones.items():
+            assert saved.layout is not None
+            self._given[saved] = tensor = torch.zeros(saved.layout[1], dtype=saved.layout[0], device=costs.device)
+            tensor.view(-1)[:count] = 1
+            self.nbytes += costs.counted(tensor.nbytes)
 
     def unpack(self, saved: Saved) -> Tensor:
+        if saved in self._given:
+            return self._given[saved]
         value, layout = saved.value, saved.layout
         if value is not None and layout is not None and value.is_there() and _has_memory(value.tensor):
             return value.read(layout)
@@ -166,6 +199,11 @@ class _StandIns:
             self._made[owner] = made_up(dtype, (count,), (1,), self._costs.device)
             self.nbytes += self._costs.counted(count * dtype.itemsize)
         return self._made[owner].as_strided(shape, strides, offset)
+
+
+def _gradient_for(slot: Slot) -> Tensor:
+    tensor = made_up(*slot.layout, slot.device)
+    return tensor if not slot.is_lazy else tensor.conj() if tensor.is_complex() else private.negative_view(tensor)
 
 
 def _is_builtin(node: Any) -> bool:
