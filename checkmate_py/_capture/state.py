@@ -16,7 +16,7 @@ from .._torch.ops import is_pointwise
 _SMALL_BYTES = 2**20
 
 
-def guard_state(graph: Graph, weights: Collection[int], buffers: Collection[int]) -> None:
+def guard_state(graph: Graph, weights: Collection[int], buffers: Collection[int], may_copy: bool) -> None:
     """Sets `graph.copied`, and marks nodes as kept. The graph's inputs are given by number."""
     forward = [node for node in graph.nodes if node.kind == "forward"]
     in_backward = {value for node in graph.nodes if node.kind == "backward" for value in node.variants[0].reads}
@@ -29,7 +29,7 @@ def guard_state(graph: Graph, weights: Collection[int], buffers: Collection[int]
     for buffer, nodes in readers.items():
         if buffer.nbytes > _SMALL_BYTES:  # a weight in all but name, unless backward has no use for it
             nodes = [] if buffer in in_backward or buffer.is_discrete else [n for n in nodes if not _is_cast(n)]
-        elif buffer.nbytes < sum(value.nbytes for node in nodes for value in node.variants[0].outputs):
+        elif may_copy and buffer.nbytes < sum(value.nbytes for node in nodes for value in node.variants[0].outputs):
             copied.add(buffer.source)
             continue
         for node in nodes:

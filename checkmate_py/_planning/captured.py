@@ -69,6 +69,7 @@ class CapturedCall:
     exact: bool
     arena: bool
     own: frozenset[int]  # the arguments that are the model's and not the caller's, by number
+    may_copy: bool = True  # buffers, so that the ops that read them can run again
     _graphs: dict[str, Graph] = field(default_factory=dict)
     _problems: dict[str, Problem] = field(default_factory=dict)
 
@@ -124,8 +125,14 @@ class CapturedCall:
             if self.arena:
                 use_out_kernels(self._graphs[key])
             if self.graph.gradients:
-                guard_state(self._graphs[key], *self._weights_and_buffers())
+                guard_state(self._graphs[key], *self._weights_and_buffers(), self.may_copy)
         return self._graphs[key]
+
+    def copy_bytes(self) -> int:
+        return sum(self.profiler.rounding.most(value.nbytes) for value in _copied(self.rewritten({})))
+
+    def without_copies(self) -> "CapturedCall":
+        return replace(self, may_copy=False, _graphs={}, _problems={})
 
     def _weights_and_buffers(self) -> tuple[set[int], set[int]]:
         """Any tensor that needs no gradient, and is no weight or input, is a buffer."""

@@ -1,5 +1,6 @@
 """Finds the schedule for a captured call: one in use, one from the cache, or a new one."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Hashable, Sequence
@@ -18,7 +19,7 @@ from .._solvers import Settings
 from .._torch.device import hardware
 from .._torch.ranks import once_for_all
 from .captured import CapturedCall, one_at_a_time
-from .search import Options, new_schedule
+from .search import Eager, Options, new_schedule
 
 log = logging.getLogger("checkmate_py")
 
@@ -39,13 +40,26 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
         with one_at_a_time, disk_cache.lock(disk_cache.digest(captured.graph.fingerprint)):
             data = None if options.settings.write_model else disk_cache.read("schedules", key)
             if _usable(data, captured, margin) is None:
-                data = schedule_to_data(new_schedule(captured, options))
+                data = schedule_to_data(_new_schedule(captured, options))
                 disk_cache.write("schedules", key, data)
         return data
 
     schedule = _usable(once_for_all(key, here), captured, margin) or schedule_from_data(here())
     log.info("%s", schedule)
     return schedule
+
+
+def _new_schedule(captured: CapturedCall, options: Options) -> Schedule:
+    """The room for copies of buffers must not cost a budget in which eager fits."""
+    try:
+        return new_schedule(captured, options)
+    except BudgetTooSmall as error:
+        copy_bytes = captured.copy_bytes()
+        asked = copy_bytes and options.budget.in_bytes(Eager.of(captured).peak_bytes)
+        if asked and error.smallest - asked <= copy_bytes:
+            with contextlib.suppress(BudgetTooSmall):
+                return new_schedule(captured.without_copies(), options)
+        raise
 
 
 def free_budget(device: torch.device, arguments: Sequence[Any]) -> int:

@@ -144,6 +144,11 @@ def test_a_buffer_may_move_before_backward(shape, is_reduced, through):
     assert schedule.capture == "trace" and schedule.recomputed and peak_of(ours, table()) <= schedule.budget_bytes
 
 
+def test_room_for_copies_does_not_cost_eagers_own_budget():
+    ours = optimized(Scored(nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256).eval())), "100%", exact=True)
+    assert peak_of(ours, torch.randn(4, 256)) <= cm.schedules(ours)[0].budget_bytes
+
+
 def taught(m, x):
     with torch.no_grad() if m.way == "no_grad" else contextlib.nullcontext():
         target = m.teacher(x).detach() if m.way == "detach" else m.teacher(x)
