@@ -34,6 +34,9 @@ def strides_of(shape: Sequence[int], form: Form) -> tuple[int, ...]:
         strides[dim] = 0 if kind == "expanded" else span + inner * (kind == "gap")
         if strides[dim]:
             span, inner = strides[dim] * max(shape[dim], 1), strides[dim]
+    for dim in range(len(shape)):  # kernels read the memory format off these too. They are as `unsqueeze` leaves them
+        if shape[dim] == 1:
+            strides[dim] = max([1, *(shape[later] * strides[later] for later in range(dim + 1, len(shape)))])
     return tuple(strides)
 
 

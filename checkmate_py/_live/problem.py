@@ -100,6 +100,10 @@ class LiveStep:
         return self._log.least_bytes + gathered + self._numbers_bytes
 
     @property
+    def copied_bytes(self) -> int:
+        return self._log.copied_bytes
+
+    @property
     def has_guesses(self) -> bool:
         return any(stage.doubt_bytes for stage in self._stages)
 

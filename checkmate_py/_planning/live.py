@@ -65,6 +65,21 @@ class LiveCall:
 
 def first_schedule(call: LiveCall, options: Options) -> Schedule:
     """A whole solve."""
+    try:
+        return _solved(call, options)
+    except BudgetTooSmall as error:
+        if not _may_grow(call, options.budget, error.smallest):
+            raise
+        return _Floor(call, options).schedule(error.smallest)
+
+
+def _may_grow(call: LiveCall, budget: Budget, smallest_bytes: int) -> bool:
+    """A share of 100% or more may, by the copies that replays read and that eager does without."""
+    is_whole = budget.kind == "share" and budget.amount >= 1
+    return budget.kind == "min" or (is_whole and smallest_bytes <= call.eager.peak_bytes + call.step.copied_bytes)
+
+
+def _solved(call: LiveCall, options: Options) -> Schedule:
     budget, settings = options.budget, options.settings
     if budget.kind == "auto":
         budget = Budget("bytes", free_budget(call.device, call.weights))
@@ -210,7 +225,7 @@ class LivePlanner:
             return program, schedule
         floor = _Floor(call, options)
         if floor.budget_bytes > schedule.budget_bytes:
-            schedule = self._adopt(floor.schedule(self._allowed(floor, schedule.budget_bytes)), schedule)
+            schedule = self._adopt(floor.schedule(self._allowed(call, floor, schedule.budget_bytes)), schedule)
         return step.program(*floor.rest), schedule
 
     def _fitted(self, step: LiveStep, schedule: Schedule, repair: Callable[..., Any]) -> Program | None:
@@ -224,12 +239,9 @@ class LivePlanner:
                 return step.program(rest, steps)
         return None
 
-    @property
-    def _is_least(self) -> bool:
-        return self._planner.options.budget.kind == "min"
-
-    def _allowed(self, floor: _Floor, total_bytes: int) -> int:
-        return max(total_bytes, floor.budget_bytes) if self._is_least else total_bytes
+    def _allowed(self, call: LiveCall, floor: _Floor, total_bytes: int) -> int:
+        may_grow = _may_grow(call, self._planner.options.budget, floor.budget_bytes)
+        return max(total_bytes, floor.budget_bytes) if may_grow else total_bytes
 
     def _refitted(self, call: LiveCall, schedule: Schedule) -> Schedule:
         """A share is one of the largest step so far."""
@@ -241,7 +253,7 @@ class LivePlanner:
         steps = refit(problem, int(limit_bytes * (1 - _REFIT_MARGIN)), start) or refit(problem, limit_bytes, start)
         if steps is None:
             floor = _Floor(call, options)
-            return self._adopt(floor.schedule(self._allowed(floor, total)), schedule)
+            return self._adopt(floor.schedule(self._allowed(call, floor, total)), schedule)
         solution = _solution(problem, steps, total - options.reserve_bytes, options.settings.solver)
         log.info("Fitted the schedule of %s to a step with other branches or sizes.", call.step.name)
         return self._adopt(call.as_schedule(problem, solution, options), schedule)

@@ -307,3 +307,14 @@ def test_ops_have_the_users_source_lines_and_only_the_first_step_looks_for_them(
         lines = {op.name: op.line for op in schedule.problem.ops}
         assert lines["tanh_1"] == lines["TanhBackward_1"] == f"test_budget_holds.py:{first + 1}"
         assert lines["GeluBackward_1"] == f"test_budget_holds.py:{first + 2}"
+
+
+def test_all_of_eagers_peak_is_enough_beside_the_copies_of_small_inputs():
+    class Scaled(nn.Linear):
+        def forward(self, x, scale):
+            return super().forward(x * scale).sum()
+
+    ours = live(Scaled(8, 8), "100%")
+    ours(torch.randn(64, 8), torch.randn(8)).backward()
+    (schedule,) = cm.schedules(ours)
+    assert schedule.eager_peak_bytes < schedule.budget_bytes <= schedule.eager_peak_bytes + (64 + 1) * 8 * 4

@@ -74,3 +74,11 @@ def test_backward_is_counted_from_a_returned_view_that_was_written_to():
     ours = live(Writes(8, 8))
     ours(torch.randn(64, 8)).sum().backward()
     assert "SinBackward_1" in {op.name for op in cm.schedules(ours)[-1].problem.ops}
+
+
+def test_a_dimension_of_one_does_not_hide_a_gradients_memory_format():
+    def pooled(hidden, *_):
+        deep = hidden.permute(0, 3, 1, 2).contiguous().unsqueeze(2)
+        return nn.functional.max_pool3d(deep, (1, 2, 2), 1).squeeze(2).movedim(1, -1).reshape(-1, 8).square()
+
+    assert_holds(Masked(pooled), (torch.randn(6, 14, 17, 2), None))
