@@ -74,6 +74,12 @@ def scatter_where_masked(_, x, mask):
     return x.masked_scatter(mask[: x.shape[0], None, : x.shape[2], : x.shape[3]], x.sin())
 
 
+def pool_as_one_volume(x):
+    """Eager's kernel takes only a contiguous input and gradient here."""
+    y = F.max_pool3d(x.contiguous(), (1, 2, 2), 1)
+    return y.flatten().view(y.shape)
+
+
 def follow_the_mean(self, x, mask):
     y = x - self.mean[:, None, None]
     self.mean.mul_(0.9).add_(x.detach().mean((0, 2, 3)), alpha=0.1)
@@ -118,7 +124,7 @@ KINKED = [
     lambda x: x.clamp(-0.3, 0.7), lambda x: torch.where(x > 0.2, x, x.sin()), lambda x: x - x.amax(1, keepdim=True) / 2,
     lambda x: x / (x.max().square() + 1), lambda x: x + x.sort(-1).values, lambda x: x * x.topk(2, 1).values[:, 1:],
     lambda x: F.max_pool2d(x, 3, 1, 1), lambda x: F.max_pool2d(F.pad(x, (2, 2, 2, 2)), 2, ceil_mode=True),
-    lambda x: F.adaptive_max_pool2d(x, (7, 8)), lambda x: F.max_pool3d(x.contiguous(), (1, 2, 2), 1),
+    lambda x: F.adaptive_max_pool2d(x, (7, 8)), pool_as_one_volume,
     lambda x: F.max_pool3d(deep(x), (1, 2, 2), 1).squeeze(2),
 ]  # fmt: skip
 RESIZES = [
