@@ -14,7 +14,6 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +87,9 @@ def main() -> int:
         for name, setting in (task for task in tasks if task not in done):
             try:
                 result = worker.submit(sweep, name, setting, options.most, options.seed).result()
-            except BrokenProcessPool:
-                result, worker = {"samples": 1, "rows": [(name, "auto", "crashed", "The process died.")]}, new_worker()
+            except Exception as error:
+                worker.shutdown()
+                result, worker = {"samples": 1, "rows": [(name, "auto", "crashed", repr(error))]}, new_worker()
             with options.results.open("a") as file:
                 print(json.dumps({"name": name, "setting": setting, **result}), file=file)
         worker.shutdown()

@@ -211,7 +211,7 @@ def _difference(got, want, exact):
         strides = zip(b.shape, a.stride(), b.stride(), strict=True)
         if exact and name.startswith("output") and b.numel() and any(n > 1 and s != t for n, s, t in strides):
             return f"{name}: strides {a.stride()}, where eager has {b.stride()}"
-        if torch.equal(a, b):
+        if a.dtype != torch.complex32 and torch.equal(a, b):
             continue
         a, b = a.cdouble(), b.cdouble()
         allowed = 0 if exact else TOLERANCE * max(float(b.abs().nan_to_num(0, 0, 0).max()), 1)

@@ -66,7 +66,10 @@ def read_gradients(forward: Forward, costs: Costs) -> Gradients:
         incoming = [walk.waiting.pop((node, at), None) for at in range(len(taken))]
         edges = node.next_functions
         given = [None if target is None else _slot(target, at, costs) for target, at in edges]
-        forms = [g and replace(slot, form=g.form, is_lazy=g.is_lazy) for slot, g in zip(taken, incoming, strict=True)]
+        forms = [
+            replace(slot, form=g.form, is_lazy=g.is_lazy) if g else None
+            for slot, g in zip(taken, incoming, strict=True)
+        ]
         cost = measurer.cost(node, forms, given, saved[node])
         outgoing = walk.run(cost, incoming, given)
         for gradient, (target, at), goal in zip(outgoing, edges, given, strict=True):

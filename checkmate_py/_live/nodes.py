@@ -125,7 +125,7 @@ class NodeCosts:
         saved: list[Saved],
         ones: Mapping[Saved, int],
     ) -> Cost:
-        gradients = [slot and _gradient_for(slot) for slot in taken]
+        gradients = [_gradient_for(slot) if slot else None for slot in taken]
         stand_ins = _StandIns(self._forward, self._costs, ones)
         for item in saved:
             stand_ins.unpack(item)
