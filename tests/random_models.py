@@ -165,11 +165,12 @@ class Maker:
         size, dilation = self.pick(1, 2, 3, 3), self.pick(1, 1, 2)
         options = {"groups": self.pick(1, 1, 2, 4), "bias": self.pick(True, False), "dilation": dilation}
         sizes, padding = (CHANNELS, CHANNELS, size), dilation * (size // 2)
+        dense = torch.Tensor.contiguous if size == 1 else lambda x: x  # eager can corrupt its heap otherwise
         layer = self.pick(
             lambda: wrapped(nn.Conv2d(*sizes, padding=padding, **options)),
-            lambda: wrapped(nn.Conv2d(*sizes, stride=(1, 2), padding=(padding, 4), **options)),
+            lambda: wrapped(nn.Conv2d(*sizes, stride=(1, 2), padding=(padding, 4), **options), dense),
             lambda: wrapped(nn.ConvTranspose2d(*sizes, output_padding=dilation - 1, **options)),
-            lambda: wrapped(nn.ConvTranspose2d(*sizes, stride=(2, 1), output_padding=(1, 0), **options)),
+            lambda: wrapped(nn.ConvTranspose2d(*sizes, stride=(2, 1), output_padding=(1, 0), **options), dense),
             lambda: wrapped(nn.Conv1d(*sizes, padding="same", **options), flat, unflat),
             lambda: wrapped(nn.Conv3d(*sizes[:2], (1, size, size), padding=(0, 1, 1), **options), deep, shallow),
         )()

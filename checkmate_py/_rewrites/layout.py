@@ -31,6 +31,7 @@ _ANY_STRIDES = {
 # These want dense tensors, and leave notes for their backward that hold in one layout only.
 _VENDOR_NORMS = {aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default}
 _VENDOR_NORM_BACKWARDS = {aten.cudnn_batch_norm_backward.default, aten.miopen_batch_norm_backward.default}
+_VECTOR_CHANNELS = 16  # float32 numbers in the widest register
 _CONVERSION_WEIGHT = 1.5  # a copy also takes memory, and may be computed again
 
 
@@ -67,12 +68,22 @@ def _images(node: Node) -> tuple[set[Ref], set[Value]]:
     return {ref for ref in reads if _box(ref)}, {value for value in makes if value and _moves(value)}
 
 
+def _overruns(variant: GraphVariant) -> bool:
+    """Channels-last, oneDNN writes past a buffer for the weight's gradient of a strided 1x1 kernel on few channels."""
+    if variant.function is not aten.convolution_backward.default or not any(variant.returns[1:]):
+        return False
+    weight, stride = variant.args[2].layout, variant.args[4]
+    is_strided_point = set(weight.size[2:]) == {1} and max(stride) > 1
+    return weight.device.type == "cpu" and is_strided_point and weight.size[1] < _VECTOR_CHANNELS
+
+
 def _is_flexible(node: Node) -> bool:
     variant = node.variants[0]
     if (
         not isinstance(variant.function, private.OpOverload)
         or variant.function.namespace != "aten"
         or variant.generator_state
+        or _overruns(variant)
         or not all(is_ordinary(ref.layout) for ref in variant.refs)
     ):
         return False

@@ -48,6 +48,12 @@ def test_three_dimensions_go_channels_last(channels_last):
     assert_trains_as_eager(model.double(), lambda m: train(m, [torch.randn(2, 2, 6, 8, 6).double()]), 1e-9, "300%")
 
 
+@pytest.mark.parametrize(("channels", "stride", "moves"), [(3, 2, False), (3, 1, True), (16, 2, True)])
+def test_a_weights_gradient_that_would_overrun_a_buffer_keeps_its_layout(channels, stride, moves):
+    graph = capture(nn.Conv2d(channels, 8, 1, stride), torch.randn(2, channels, 6, 6))[0].graph
+    assert ("convolution_backward_1.weight" in layout.flexible(graph)) == moves
+
+
 def test_the_layout_is_chosen_for_stretches_that_pay_for_their_copies():
     graph = capture(nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(5))), torch.randn(2, 4, 5, 5))[0].graph
     gain_s = dict.fromkeys(layout.flexible(graph), -10.0) | {f"convolution_{n}": 1.0 for n in range(1, 6)}
