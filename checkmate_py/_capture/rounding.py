@@ -20,6 +20,14 @@ def rounds_otherwise(module: fx.GraphModule, autograd_nodes: Iterable[Any]) -> s
     return ""
 
 
+def rounds_otherwise_in_python(module: fx.GraphModule) -> str:
+    """The same, for a trace of the Python forms of composite ops."""
+    names = (getattr(node.target, "__name__", "") for node in module.graph.nodes)
+    if any(name.startswith(("interpolate", "upsample")) for name in names):
+        return "at changing sizes PyTorch splits interpolate into other ops"
+    return ""
+
+
 def _is_addcdiv(node: Any) -> bool:
     """Dynamo turns it into three calls on one line."""
     line = node.meta.get("stack_trace")

@@ -19,7 +19,7 @@ from .effects import may_draw
 from .folding import fold
 from .places import frames_in, source_line
 from .recorder import Recorder, Untraceable, plain
-from .rounding import rounds_otherwise
+from .rounding import rounds_otherwise, rounds_otherwise_in_python
 from .trace import Origin, Symbol, Trace
 
 log = logging.getLogger("checkmate_py")
@@ -82,7 +82,9 @@ def _trace_either_way(
         if not _symbols(examples):
             raise
     # A few composite ops take symbolic sizes only in their Python form, whose ops may differ from eager's.
-    return _trace(module, examples, constants, real_strides, private.enable_python_dispatcher())
+    trace = _trace(module, examples, constants, real_strides, private.enable_python_dispatcher())
+    trace.inexact = trace.inexact or rounds_otherwise_in_python(module)
+    return trace
 
 
 def _trace(

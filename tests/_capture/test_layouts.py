@@ -144,3 +144,8 @@ def test_a_schedule_for_the_fakes_strides_still_runs_unless_it_draws_another_mas
     assert stored.fingerprint != capture(model, x)[0].graph.fingerprint
     ours = assert_trains_as_eager(model, on(x), 1e-4, budget=None, schedule=stored)
     assert (len(cm.schedules(ours)) > 1) == draws
+
+
+def test_interpolate_is_exact_at_a_second_shape():
+    model = After(lambda h: F.interpolate(h, scale_factor=1.5, mode="bilinear"), nn.Conv2d(3, 3, 3), nn.BatchNorm2d(3))
+    assert_trains_as_eager(model, lambda m: [on(torch.randn(n, 3, 3 * n, 3 * n))(m) for n in (4, 3)])
