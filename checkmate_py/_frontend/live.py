@@ -135,6 +135,8 @@ class _Recording:
     def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
         if any(isinstance(inner, nn.DataParallel) and len(inner.device_ids) > 1 for inner in module.modules()):
             raise CheckmateError("nn.DataParallel runs on several threads. Use DistributedDataParallel instead.")
+        if isinstance(module, torch.jit.ScriptModule):  # its optimizer would merge the ops into one autograd node
+            forward = torch.jit.optimized_execution(False)(forward)
         self.name, self.forward = name_of(module), forward
         self.directory = Directory(None if isinstance(module, Function) else module)
         self._setting: tuple[Any, ...] | None = None
