@@ -12,7 +12,7 @@ import checkmate_py as cm
 CALLS = []
 
 
-@torch.library.custom_op("checkmate_tests::jitter", mutates_args=())
+@torch.library.custom_op("checkmate_tests::tagged_jitter", mutates_args=())
 def jitter(x: torch.Tensor, tag: int) -> torch.Tensor:
     CALLS.append(tag)
     return x * torch.rand_like(x)

@@ -178,7 +178,7 @@ def run(variant, inputs, values):
 
 def check(got, want, exact):
     assert (got.shape, got.stride(), got.dtype) == (want.shape, want.stride(), want.dtype)
-    allowed = 0 if exact else TOLERANCE[want.dtype] * float(want.nan_to_num(0, 0, 0).abs().max())
+    allowed = 0 if exact else TOLERANCE[want.dtype.to_real()] * float(want.nan_to_num(0, 0, 0).abs().max())
     torch.testing.assert_close(got, want, rtol=0, atol=allowed, equal_nan=True)
 
 
