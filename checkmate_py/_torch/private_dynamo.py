@@ -91,6 +91,10 @@ def _callee(variable: Any) -> tuple[Any, str, list[Any]]:
     held = vars(variable)
     if isinstance(variable, variables.functions.FunctoolsPartialVariable):
         return _callee(variable.func.realize())
+    if "descriptor" in held and "obj" in held:  # as after `reverse = Reverse.apply`
+        kind = next((found for key, found in vars(variable.obj.realize()).items() if key in ("fn_cls", "value")), None)
+        if isinstance(kind, type) and issubclass(kind, torch.autograd.Function):
+            return kind, variable.descriptor.__name__, []
     if "obj" in held and "fn" not in held and (name := held.get("name") or held.get("method_name")):
         owner = variable.obj.realize()
         if isinstance(owner, variables.AutogradFunctionVariable):

@@ -203,6 +203,7 @@ UNPROVEN = {
     "global": (lambda _, x: READS_A_GLOBAL.apply(x, 1), "Scale may read Python state"),
     "dict": (lambda _, x: READS_A_DICT.apply(x, 1), "Scale may read Python state"),
     "module": (lambda m, x: READS_A_MODULE.apply(x, m), "Scale may read Python state"),
+    "alias": (lambda _, x, apply=READS_A_GLOBAL.apply: apply(x, 1), "Scale may read Python state"),
     "class": (lambda _, x: ReadsItsClass.apply(x), "ReadsItsClass may read Python state"),
     "op": (lambda _, x: STATEFUL_OP(x), "may read Python state"),
     "op's context": (lambda _, x: DRAWING_OP(x), "drawn_gain may read Python state"),

@@ -131,7 +131,7 @@ CHANGES = {
     "offset": lambda grad: grad + 1e-3,
     "thinned": lambda grad: torch.where(grad.abs() > 1e-4, grad, 0),
     "rounded": lambda grad: grad.div(1e-4, rounding_mode="floor"),
-    "filled": lambda grad: grad.masked_fill(torch.arange(CLASSES) < 9, 1e-3),
+    "filled": lambda grad: grad.masked_fill(torch.arange(grad.shape[-1]) < 9, 1e-3),
     "replaced": lambda grad: torch.ones_like(grad),
 }
 
