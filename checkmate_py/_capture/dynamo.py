@@ -120,6 +120,10 @@ class Capture:
             self._told.add(doubt)
             log.warning("The trace of %s may differ from eager: %s.", self._model_name, doubt.reason)
 
+    def require_exact(self, trace: Trace) -> None:
+        if trace.inexact:
+            self.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
+
     def _call_once(self, runner: Runner, arguments: tuple[Any, ...]) -> Any:
         calls, is_traced = _thread.__dict__.setdefault("calls", []), list[bool]()
         with private.modes_set_aside() as modes, contextlib.ExitStack() as tracing:

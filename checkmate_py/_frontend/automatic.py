@@ -26,7 +26,7 @@ class AutomaticEngine:
         self._traced: TracedEngine | None = None
         self._live: LiveEngine | None = None
         self._latest: TracedEngine | LiveEngine | None = None
-        self._has_trace, self._told = True, set[str]()
+        self._told: set[str] = set()
 
     @property
     def schedule(self) -> Schedule | None:
@@ -46,7 +46,7 @@ class AutomaticEngine:
             self._traced.release()
 
     def _either(self, work: Callable[[TracedEngine | LiveEngine], Any]) -> Any:
-        if self._live and not self._has_trace:
+        if self._live and not self._traced:
             return work(self._live)
         try:
             self._traced = self._traced or TracedEngine(self._module, self._forward, self._planner, is_frozen=False)
@@ -73,7 +73,7 @@ class AutomaticEngine:
     def _switch(self, live: LiveEngine, is_passing: bool) -> None:
         self._latest = self._live = live
         if not is_passing:
-            self._has_trace, self._traced = False, None
+            self._traced = None
         if live.reason not in self._told:
             self._told.add(live.reason)
             note_live(self._module, live.reason, is_passing)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import nn
 
-from .._capture import Capture, Doubt, Trace, check_traceable
+from .._capture import Capture, Trace, check_traceable
 from .._core.errors import CannotTrace
 from .._core.problem import Problem
 from .._core.schedule import LIVE, TRACE, Schedule
@@ -83,8 +83,8 @@ def _trace(model: nn.Module, forward: Any, call: Call, options: Options) -> Capt
             capture.weigh(doubt)
 
         def captured(trace: Trace, given: Sequence[Any]) -> CapturedCall:
-            if options.exact and trace.inexact:
-                capture.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
+            if options.exact:
+                capture.require_exact(trace)
             return CapturedCall.of(name, trace, given, call, options.exact, options.arena)
 
         return capture.peek(captured, *call)

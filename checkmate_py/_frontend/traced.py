@@ -108,8 +108,8 @@ class TracedEngine:
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
         options = self._planner.options
-        if options.exact and trace.inexact:
-            self._capture.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
+        if options.exact:
+            self._capture.require_exact(trace)
         captured = CapturedCall.of(name_of(self._module), trace, arguments, call, options.exact, options.arena)
         if trace.as_faked and not options.exact and self._planner.schedules and not self._has_schedule_for(captured):
             faked = CapturedCall.of(captured.name, trace.as_faked, arguments, call, arena=options.arena)
@@ -125,8 +125,8 @@ class TracedEngine:
         return _Ready(programs, captured.returned, schedule, draws, "snapshot" in names)
 
     def _has_schedule_for(self, captured: CapturedCall) -> bool:
-        alike = (s for s in self._planner.schedules if captured.has_graph_of(s) and captured.is_covered_by(s))
-        return any(captured.holds(schedule, self._planner.options.settings.margin) for schedule in alike)
+        margin = self._planner.options.settings.margin
+        return any(captured.holds(schedule, margin) for schedule in self._planner.covering(captured))
 
 
 def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:

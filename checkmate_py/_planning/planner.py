@@ -112,6 +112,10 @@ class Planner:
         self._modes.setdefault(next(at for at, s in enumerate(self.schedules) if s is schedule), set()).add(mode)
         return schedule
 
+    def covering(self, captured: CapturedCall) -> list[Schedule]:
+        """Those for the call's graph, at its shapes or larger ones."""
+        return [s for s in self.schedules if captured.has_graph_of(s) and captured.is_covered_by(s)]
+
     def _larger(self, captured: CapturedCall, mode: Hashable) -> Schedule | None:
         """One for the same model at a larger shape. A size of one can take other ops, and keeps that budget."""
         alike = (
@@ -122,7 +126,7 @@ class Planner:
         )
 
     def _find(self, captured: CapturedCall, mode: Hashable) -> Schedule:
-        covering = [s for s in self.schedules if captured.has_graph_of(s) and captured.is_covered_by(s)]
+        covering = self.covering(captured)
         for schedule in reversed(covering):
             if not captured.holds(schedule, self.options.settings.margin):
                 continue
