@@ -8,6 +8,7 @@ from .refusal import Unsolved, unrestricted
 from .settings import Settings
 from .solve import check_settings, could_fit, eager_cost, eager_peak_bytes, leanest_steps, solve, solve_with
 from .task import SOLVERS
+from .time_limit import one_time_limit
 
 __all__ = [
     "SOLVERS",
@@ -19,6 +20,7 @@ __all__ = [
     "eager_peak_bytes",
     "keep_variants",
     "leanest_steps",
+    "one_time_limit",
     "refit",
     "solve",
     "solve_with",

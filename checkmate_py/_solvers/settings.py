@@ -14,7 +14,7 @@ from .families import SWITCHES
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/solvers.md describes each."""
+    """docs/solvers.md describes each option. `is_patient` is none: it says that `time_limit` or `work` was given."""
 
     solver: str = "auto"
     time_limit: float = 30
@@ -26,10 +26,11 @@ class Settings:
     write_model: str | None = None
     mem_slots: int = 500
     common_nodes: tuple[str, ...] = ()
+    is_patient: bool = False
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings)]
+    known = [field.name for field in fields(Settings) if field.name != "is_patient"]
     for name in options.keys() - set(known):
         raise CheckmateError(f"There is no option {brief(name)}. The solvers take: {', '.join(known)}.")
     given = Settings(**options)
@@ -63,7 +64,7 @@ def read_settings(options: dict[str, Any]) -> Settings:
     return Settings(
         given.solver, float(given.time_limit), int(given.seed), given.work and int(given.work), float(given.margin),
         tuple(without), given.backend, path and os.fspath(path), int(given.mem_slots),
-        read_names(given.common_nodes, "common_nodes"),
+        read_names(given.common_nodes, "common_nodes"), "time_limit" in options or given.work is not None,
     )  # fmt: skip
 
 

@@ -25,6 +25,7 @@ from .plans import keep_all
 from .refusal import Unsolved, unrestricted
 from .settings import Settings, read_settings
 from .task import SOLVERS, Clock, Outcome, OutOfTime, Task, in_background
+from .time_limit import spending
 
 T = TypeVar("T")
 
@@ -68,9 +69,9 @@ def check_settings(options: dict[str, Any]) -> Settings:
 
 def solve_with(problem: Problem, budget: Budget, settings: Settings, start: Sequence[Step] = ()) -> Solution:
     """`start` is a schedule that is known to fit."""
-    clock = Clock() if settings.work else Clock(time.monotonic() + settings.time_limit)
-    budget_bytes = budget.in_bytes(eager_peak_bytes(problem) if budget.kind == "share" else 0)
-    return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes, start), clock, settings.time_limit)
+    with spending(settings) as clock:
+        budget_bytes = budget.in_bytes(eager_peak_bytes(problem) if budget.kind == "share" else 0)
+        return _watch(lambda: _Solving(problem, settings, clock).solve(budget_bytes, start), clock, settings.time_limit)
 
 
 def leanest_steps(problem: Problem, settings: Settings) -> tuple[Step, ...]:

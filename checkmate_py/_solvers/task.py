@@ -60,7 +60,10 @@ class Clock:
 
 @dataclass(frozen=True)
 class Task:
-    """`floor` gives the solver's plan with the lowest peak, found once. `start` is a plan that is known to fit."""
+    """`floor` gives the solver's plan with the lowest peak, found once. `start` is a plan that is known to fit.
+
+    `report` shows the user the time of the best plan that fits so far (infinite if none does), and the lower bound.
+    """
 
     numbered: NumberedProblem
     budget_bytes: int
@@ -68,6 +71,7 @@ class Task:
     settings: Settings = field(default_factory=Settings)
     floor: Callable[[], Plan | None] = lambda: None
     start: Plan | None = None
+    report: Callable[[float, float], None] = lambda time, bound: None
 
     def fits(self, plan: Plan | None) -> bool:
         return plan is not None and self.numbered.peak(plan) <= self.budget_bytes
