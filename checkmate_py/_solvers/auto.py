@@ -1,6 +1,7 @@
 """The default solver: the best direct plan, improved in rounds of annealing and of the warm-started MILP."""
 
 import contextlib
+import math
 import time
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,9 @@ _SEED_SHARE, _BOUND_SHARE, _POLISH_SHARE = 0.25, 0.15, 0.15  # of the time that 
 _MOST_CUTS, _MOST_CUT_OPS = 6, 6000  # each cut adds a copy of the graph to the bound's MILP
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
+# Without a time limit from the user: the gap that will do, and the least gain for which another round is run.
+_GOOD_GAP, _GOOD_GAIN = 0.01, 0.003
+_QUICK_MOVES_PER_OP, _QUICK_SEED_S, _QUICK_BOUND_S = 100, 0.3, 1.5
 
 
 @solver("auto", least_memory)
@@ -42,7 +46,7 @@ def auto(task: Task) -> Outcome:
     if incumbent.plan is None:
         incumbent.offer(task.floor())
     if incumbent.plan is not None and not incumbent.is_closed:
-        incumbent.improve()
+        incumbent.improve() if task.settings.is_patient else incumbent.improve_quickly()
     if incumbent.plan and task.fits(incumbent.plan):
         incumbent.plan = hasten_results(task.numbered, incumbent.plan, task.budget_bytes)
     return Outcome(incumbent.plan, lower_bound=incumbent.bound)
@@ -58,10 +62,12 @@ class _Incumbent:
 
     def offer(self, *plans: Plan | None) -> None:
         self.plan = self.task.best([self.plan, *plans])
+        self.task.report(self._rank()[1] if self.task.fits(self.plan) else math.inf, self.bound)
 
     @property
     def is_closed(self) -> bool:
-        return self.task.fits(self.plan) and self.numbered.time(self.plan or []) <= self.bound * (1 + CLOSED_GAP)
+        gap = CLOSED_GAP if self.task.settings.is_patient else _GOOD_GAP
+        return self.task.fits(self.plan) and self.numbered.time(self.plan or []) <= self.bound * (1 + gap)
 
     def seed(self) -> None:
         """Each baseline's plan as it is, so that none is better, and with other variants."""
@@ -73,6 +79,33 @@ class _Incumbent:
                 task.clock.check()
                 if plan := make(task):
                     self.offer(plan, *(swap_variants(self.numbered, plan, prefer) for prefer in (fastest, leanest)))
+            if make is plan_by_blocks and not task.settings.is_patient:
+                task = replace(task, clock=task.clock.within(_QUICK_SEED_S))
+
+    def improve_quickly(self) -> None:
+        task, moves = self.task, max(_QUICK_MOVES_PER_OP * len(self.numbered.of_op), _LEAST_MOVES)
+        clock = task.clock.within(_QUICK_BOUND_S)
+        cuts = choose_cuts(self.numbered, self.plan or [], 1, clock)
+        bounding = in_background(partial(cut_bound, self.numbered, task.budget_bytes, cuts, clock))
+        for number in range(100):
+            before = self._rank()
+            chains = [in_background(partial(self._chain, moves, number, chain)) for chain in range(1 + bool(number))]
+            plans = [chain.result() for chain in chains]
+            self.bound = max(self.bound, bounding.result())
+            self.offer(*plans)
+            after, moves = self._rank(), moves * _GROWTH
+            if number and not task.fits(self.plan):
+                self.offer(task.floor())
+            has_stalled = number and all(
+                new > old * (1 - _GOOD_GAIN) for new, old in zip(self._rank(), before, strict=True)
+            )
+            hopeless = (
+                number and after[0] > _HOPELESS * task.budget_bytes and not task.fits(self.plan)
+            ) or self.bound == math.inf
+            if self.is_closed or has_stalled or hopeless or task.clock.left_s() <= 0:
+                break
+        if not self.is_closed and self.bound != math.inf:
+            self.offer(solve_if_small(task))
 
     def improve(self) -> None:
         """Each round is longer than the last. They end with the time or work, at the bound, or when they stall."""
@@ -122,7 +155,7 @@ class _Incumbent:
         seed = (task.settings.seed * 100 + number) * len(_HOT) + chain
         search = Search(self.numbered, self.plan or [], task.budget_bytes, seed)
         search.cool(moves, _HOT[chain], _COLD, hurry=task.clock.share(1 - _POLISH_SHARE).progress())
-        if not task.fits(search.best):
+        if not task.fits(search.best) or not task.settings.is_patient:
             return search.best
         polishing_s = (time.monotonic() - began) * _POLISH_SHARE / (1 - _POLISH_SHARE)
         return polish(task, search.best, task.clock.within(polishing_s), seed)
