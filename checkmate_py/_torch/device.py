@@ -22,6 +22,7 @@ T = TypeVar("T")
 Work = Callable[[], object]
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
+_MARGIN_SHARE, _MARGIN_BYTES = 0.1, 64 * 2**20
 
 
 class Cpu:
@@ -105,6 +106,19 @@ class Cpu:
                 if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
                     free.append(limit - used)
         return max(min(free), 0)
+
+    def capacity_bytes(self) -> int:
+        """All that this process could hold on the device: what it holds, and what is free within its limits."""
+        usage = psutil.Process().memory_info()
+        return int(usage.rss - getattr(usage, "shared", 0)) + self.free_bytes()
+
+    def allocated_bytes(self) -> int | None:
+        """What all of this process's tensors take now, if the allocator keeps count."""
+        return None
+
+    def margin_bytes(self, limit_bytes: int) -> int:
+        """What to leave of a limit for memory that the allocator holds and cannot use."""
+        return 0
 
     def generator(self) -> torch.Generator:
         return torch.default_generator
@@ -191,10 +205,20 @@ class Cuda(Cpu):
         torch.cuda.empty_cache()
 
     def free_bytes(self) -> int:
+        return max(self.capacity_bytes() - self.allocated_bytes(), 0)
+
+    def capacity_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
         share = torch.cuda.get_per_process_memory_fraction(self.device)
-        reachable = min(free + torch.cuda.memory_reserved(self.device), int(share * total))
-        return max(reachable - torch.cuda.memory_allocated(self.device), 0)
+        return min(free + torch.cuda.memory_reserved(self.device), int(share * total))
+
+    def allocated_bytes(self) -> int:
+        # `memory_allocated` flattens and sorts all the statistics first, which takes many times as long.
+        statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
+        return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
+
+    def margin_bytes(self, limit_bytes: int) -> int:
+        return int(_MARGIN_SHARE * limit_bytes) + _MARGIN_BYTES
 
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index]
