@@ -14,7 +14,7 @@ from .._core.budget import Budget, parse_budget, warn_if_like_a_percentage
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.fields import Fields, read_flag, read_names
 from .._core.problem import Problem, problem_to_data
-from .._core.progress import progress_bar
+from .._core.progress import phase
 from .._core.schedule import Schedule
 from .._core.solution import Solution, solution_from_data, solution_to_data
 from .._core.version import __version__
@@ -96,7 +96,7 @@ def _solve_all(problem: Problem, wanted: list[_Key], cores: int) -> Iterator[tup
     names = {key: disk_cache.digest(digest, repr(key)) for key in wanted}
     stored = {key: disk_cache.read("comparisons", name) for key, name in names.items()}
     yield from ((key, data) for key, data in stored.items() if data)
-    with progress_bar("Comparing", len(wanted), "cells") as bar:
+    with phase("Comparing", len(wanted), "cells") as bar:
         bar.update(sum(map(bool, stored.values())))
         for is_auto in (True, False):
             keys = [key for key in wanted if not stored[key] and (key[0].solver == "auto") == is_auto]

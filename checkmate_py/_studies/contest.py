@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from .._core.progress import progress_bar
+from .._core.progress import phase
 from .._core.solution import Solution
 from .._frontend.api import check_module, optimize, read_call, restore
 from .._frontend.steps import capture_step
@@ -44,7 +44,7 @@ class Contest:
             share = min(budget / predicted.peak_bytes, 1.0)
             entries.append((Cell("torch.compile", budget, "measured"), partial(compile_within, share)))
         cells = []
-        with progress_bar("Measuring", len(entries), "runs") as bar, eager.undone():
+        with phase("Measuring", len(entries), "runs") as bar, eager.undone():
             for cell, prepare in entries:
                 cells.append(self._run(cell, prepare, eager) if prepare else cell)
                 bar.update()
