@@ -16,6 +16,7 @@ class BudgetTooSmall(CheckmateError):
     def __init__(self, message: str, smallest: int, status: str) -> None:
         super().__init__(message)
         self.smallest, self.status = smallest, status
+        self._shortfall: Any = None  # the facts behind the message
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.smallest, self.status)

@@ -14,6 +14,7 @@ from .paths import PathLike, suffix_of
 from .problem import Problem, Step, problem_from_data, problem_to_data
 from .simulator import read_steps, simulate
 from .solution import Solution, check_solution, solution_from_data, solution_to_data
+from .total import Total, total_from_data, total_to_data
 
 FORMAT = "checkmate-schedule"
 VERSION = 2
@@ -58,6 +59,7 @@ class Schedule:
     arena: bool = False
     eager_memory: tuple[tuple[float, int], ...] = ()  # the time and the bytes of each of eager's steps
     capture: str = TRACE
+    total: Total | None = None  # if it was planned for a limit on the whole run
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -142,6 +144,7 @@ def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
         "eager_memory": [{"time": time_s, "bytes": nbytes} for time_s, nbytes in schedule.eager_memory],
         "rewrites": {name: list(sites) for name, sites in schedule.rewrites.items()},
         "safe_steps": [list(step) for step in schedule.safe_steps],
+        **({"total": total_to_data(schedule.total)} if schedule.total else {}),
         **solution_to_data(schedule.solution),
         "problem": problem_to_data(schedule.problem),
     }
@@ -175,6 +178,7 @@ def schedule_from_data(data: Any) -> Schedule:
         arena=fields.flag("arena"),
         eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),
         capture=capture,
+        total=total_from_data(fields.get("total")) if "total" in fields.data else None,
     )
     check_schedule(schedule)
     return schedule
@@ -185,10 +189,12 @@ def summary(schedule: Schedule) -> tuple[str, dict[str, str]]:
     share = schedule.peak_bytes / (schedule.eager_peak_bytes or 1)
     overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
     reserve = f", of which {format_bytes(schedule.reserve_bytes)} is reserved" if schedule.reserve_bytes else ""
+    beside = ", beside the weights' gradients" if "release" in schedule.rewrites else ""
     rows = {
         "capture": schedule.capture,
         "inputs": ", ".join(map(str, schedule.inputs)) or "none",
-        "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}",
+        **({"memory": f"{format_bytes(total.memory_bytes)} in all: {total}"} if (total := schedule.total) else {}),
+        "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}{beside}",
         "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {format_seconds(schedule.eager_time_s)}"
         " (predicted)",
         "planned": f"peak {format_bytes(schedule.peak_bytes)}, step {format_seconds(schedule.time_s)} (predicted)",

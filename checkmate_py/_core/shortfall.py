@@ -41,7 +41,13 @@ class Shortfall:
         return self.gradient_bytes + self.output_bytes <= self._room_bytes
 
     def refusal(self) -> BudgetTooSmall:
-        return BudgetTooSmall(str(self), self.smallest_bytes, self.status)
+        error = BudgetTooSmall(str(self), self.smallest_bytes, self.status)
+        error._shortfall = self
+        return error
+
+    @staticmethod
+    def behind(error: BudgetTooSmall) -> "Shortfall | None":
+        return error._shortfall
 
     def __str__(self) -> str:
         reserve = f", with the reserve of {format_bytes(self.reserve_bytes)}" if self.reserve_bytes else ""
@@ -51,7 +57,7 @@ class Shortfall:
             self._unit_hint,
             f"The smallest budget found is {_exactly(self.smallest_bytes)}{reserve}. It is set {self.cause}.",
             *self._facts(),
-            f"{joined(self._ways(), ', or ')}.",
+            f"{joined(['Raise the budget', *self.other_ways()], ', or ')}.",
         )
         return " ".join(filter(None, sentences))
 
@@ -80,8 +86,9 @@ class Shortfall:
             facts.append("The time limit ended the search, so a longer one may find a schedule.")
         return facts
 
-    def _ways(self) -> list[str]:
-        ways, room = ["Raise the budget"], self._room_bytes
+    def other_ways(self) -> list[str]:
+        """What would help, beside more memory."""
+        ways, room = list[str](), self._room_bytes
         if self.otherwise and self.otherwise[1] <= self.budget_bytes:
             ways.append(f"{self.otherwise[0]} (it then fits)")
         if 0 <= (spare := self.budget_bytes - (self.smallest_bytes - self.reserve_bytes)) < self.reserve_bytes:

@@ -39,6 +39,7 @@ class _Pending:
         self.steady: list[set[int]] = []
         self.flags = library_flags()
         self.rerun: Rerun | None = None
+        self.ticket: object = None
         self.watches: list[tuple[int, Watch, frozenset[int]]] = []  # an output, and those computed from it
         self.overlaps: list[Overlap] = []
         self.unused = {at for at, tangent in enumerate(program.graph.tangents) if tangent is not None}
@@ -115,7 +116,7 @@ class _Pending:
             self.arena.give_back(self.block)
             self.block = None
         if self.saved is None:
-            self.inputs, self.overlaps = {}, []
+            self.inputs, self.overlaps, self.ticket = {}, [], None
 
 
 class _Link(torch.autograd.Function):
@@ -182,9 +183,12 @@ def _block_for(program: Program, arena: Arena) -> Tensor | None:
 
 def run_step(
     program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | None = None,
-    feeds: Mapping[int, frozenset[int]] = {},
+    feeds: Mapping[int, frozenset[int]] = {}, ticket: object = None,
 ) -> list[Tensor]:  # fmt: skip
-    """Run forward, and return outputs whose backward runs the rest of the schedule. `feeds` are the trace's."""
+    """Run forward, and return outputs whose backward runs the rest of the schedule. `feeds` are the trace's.
+
+    `ticket` is referred to until the saved values are freed.
+    """
     block = _block_for(program, arena)
     with torch.no_grad(), private.without_autocast():
         outputs, saved = program.forward(inputs, block)
@@ -195,7 +199,7 @@ def run_step(
             arena.give_back(block)
         return outputs
     work, link = _Pending(program, inputs, saved, arena, block), None
-    work.rerun = rerun
+    work.rerun, work.ticket = rerun, ticket
     for number, bucket in reversed(list(enumerate(program.buckets))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
     assert link is not None

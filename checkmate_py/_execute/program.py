@@ -60,7 +60,7 @@ class Program:
             seen.add(step[0])
         turn = next(at for at, run in enumerate(runs) if run.node is graph.boundary)
         backward = [self._from_copies(run) for run in runs[turn + 1 :]]
-        self.buckets = _buckets(backward, graph.gradients)
+        self.buckets = _released(backward, graph) if graph.releases else _buckets(backward, graph.gradients)
         self.sources = {source for bucket in self.buckets for source in bucket.sources}
         tangents = set(graph.boundary.variants[0].outputs)
         wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
@@ -241,8 +241,29 @@ def _buckets(runs: list[_Run], gradients: list[Gradient]) -> list[Bucket]:
         ready += due[end]
         if end < len(runs) and len(due) > _MOST_BUCKETS and sum(g.ref.value.nbytes for g in ready) < least_bytes:
             continue
-        part = runs[start:end]
-        sources = sorted({value.source for run in part for value in run.reads if value.source is not None})
-        buckets.append(Bucket(part, ready, sources))
+        buckets.append(_bucket(runs[start:end], ready))
         start, ready = end, []
     return buckets
+
+
+def _released(runs: list[_Run], graph: Graph) -> list[Bucket]:
+    """The schedule says when the weights' gradients are handed over. Any others go at the end."""
+    left, releases = {gradient.ref.value: gradient for gradient in graph.gradients}, set(graph.releases)
+    parts: list[tuple[list[_Run], list[Gradient]]] = [([], [])]
+    for run in runs:
+        if run.node in releases:
+            parts[-1][1].extend(left.pop(value) for value in run.variant.inputs if value in left)
+            parts.append(([], []))
+        else:
+            parts[-1][0].append(run)
+    if left:
+        parts[-1][1].extend(left.values())
+    else:
+        last_runs, _ = parts.pop()
+        parts[-1][0].extend(last_runs)
+    return [_bucket(*part) for part in parts]
+
+
+def _bucket(runs: list[_Run], gradients: list[Gradient]) -> Bucket:
+    sources = {value.source for run in runs for value in run.reads if value.source is not None}
+    return Bucket(runs, gradients, sorted(sources))

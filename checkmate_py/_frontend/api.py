@@ -11,10 +11,12 @@ from .._core.budget import Budget
 from .._core.errors import CheckmateError, brief
 from .._core.problem import Problem
 from .._core.schedule import LIVE, Schedule, check_schedule
+from .._planning.account import Account
 from .._planning.captured import Call
+from .._planning.options import Options
 from .._planning.planner import Planner
-from .._planning.search import Options
 from .functions import Function, as_function, bound_to, module_for, name_of
+from .limits import Largest
 from .live import ASKED, check_options
 from .planned import PlannedForward, engines, own_forward_of, planned_forwards
 from .steps import work_on_step
@@ -29,6 +31,9 @@ def optimize(
     model: M,
     budget: int | float | str | None = None,
     *,
+    memory: int | str | None = None,
+    optimizer: Any = None,
+    largest: Sequence[Any] | Mapping[str, Any] | torch.Tensor | None = None,
     schedule: Schedule | None = None,
     exact: bool = False,
     reserve: int | str = 0,
@@ -37,24 +42,53 @@ def optimize(
     capture: str = "auto",
     **solver_options: Any,
 ) -> M:
-    """Make `model` train within `budget`, or by `schedule`. A module is changed in place and returned.
+    """Make `model` train within the device's memory, `memory` or `budget`, or by `schedule`.
 
-    For a function, the result is a new function, and one budget covers all the models that it calls.
+    A module is changed in place and returned. For a function, the result is a new function, and one plan covers all
+    the models that it calls.
     Planning happens at the first call with gradients enabled. The options are those of `plan`.
     """
     module = module_for(model)
-    if (budget is None) == (schedule is None):
-        raise CheckmateError("optimize needs either a budget, such as budget='8GiB' or '40%', or a schedule; not both.")
+    account = _account({"budget": budget, "schedule": schedule}, memory, optimizer, arena)
     options = Options.read(1 if budget is None else budget, solver_options, exact, reserve, drop_logits, arena, capture)
     if schedule is not None:
         options = _options_for(schedule, options)
     if options.capture == LIVE:
         check_options(options, name_of(module), "its schedule was planned live" if schedule else ASKED)
+    declared = None if largest is None else Largest(_read_largest(largest))
     if isinstance(module, Function):
         module = Function(MethodType(module.function, *bound_to(model)) if bound_to(model) else module.function)
     restore(module)
-    PlannedForward(module, Planner(options, schedule), own_forward_of(module)).install()
+    planner = Planner(options, schedule)
+    planner.account = account
+    PlannedForward(module, planner, own_forward_of(module), declared).install()
     return cast(M, as_function(module) if isinstance(module, Function) else module)
+
+
+def _account(
+    for_the_pass: Mapping[str, object], memory: object, optimizer: object, arena: object, for_any_pass: bool = False
+) -> Account | None:
+    """None if the limit is on the pass."""
+    given = [name for name, value in {**for_the_pass, "memory": memory}.items() if value is not None]
+    if len(given) > 1:
+        raise CheckmateError(f"Give a {given[0]} or a {given[1]}, not both.")
+    if given and memory is None:
+        if optimizer is not None:
+            raise CheckmateError(f"A {given[0]} is for the pass alone, and counts no optimizer. Use `memory=` instead.")
+        return None
+    if arena is True:
+        raise CheckmateError("`arena=True` keeps a block the size of the pass, so it needs a `budget`.")
+    return Account.read(memory, optimizer, for_any_pass)
+
+
+def _read_largest(largest: object) -> Call:
+    if isinstance(largest, Mapping) and largest:
+        return (), dict(largest)
+    if isinstance(largest, torch.Tensor) or (isinstance(largest, tuple | list) and largest):
+        return (largest,) if isinstance(largest, torch.Tensor) else tuple(largest), {}
+    raise CheckmateError(
+        f"`largest` must be the largest batch, as a tuple of args or a dict of kwargs, found {brief(largest)}."
+    )
 
 
 def _options_for(schedule: Schedule, asked: Options) -> Options:
@@ -85,8 +119,11 @@ def plan(
     model: Model,
     args: Sequence[Any] | torch.Tensor = (),
     kwargs: Mapping[str, Any] | None = None,
-    budget: int | float | str = "auto",
+    budget: int | float | str | None = None,
     *,
+    memory: int | str | None = None,
+    optimizer: Any = None,
+    largest: Sequence[Any] | Mapping[str, Any] | torch.Tensor | None = None,
     exact: bool = False,
     reserve: int | str = 0,
     drop_logits: bool = False,
@@ -96,7 +133,10 @@ def plan(
 ) -> Schedule:
     """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
 
-    budget: bytes, a size ("8GiB"), a share of eager's peak ("40%", 0.4), "min" or "auto".
+    budget: bytes, a size ("8GiB"), a share of eager's peak ("40%", 0.4), "min" or, by default, "auto".
+    memory: in place of a budget, a limit on everything, with gradient accumulation too.
+    optimizer: for `memory`, an optimizer or its name. By default the one that has the model's weights, or "adamw".
+    largest: the largest batch, as a tuple of args or a dict of kwargs. The plan is made for it.
     exact: use only variants whose results equal eager's bit for bit.
     reserve: bytes of the budget to leave free, for a loss that is computed outside the model.
     drop_logits: leave "logits" out of an output that has a "loss", so that they need never be whole.
@@ -104,8 +144,16 @@ def plan(
     capture: "trace" the model once, run it "live" at every step, or with "auto" trace it if that can be done.
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
-    options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena, capture)
-    return work_on_step(module_for(model), read_call(model, args, kwargs), options, lambda step: step.schedule(options))
+    budget = "auto" if budget is None and memory is None and optimizer is None else budget
+    module, account = module_for(model), _account({"budget": budget}, memory, optimizer, arena, for_any_pass=True)
+    options = Options.read(1 if account else budget, solver_options, exact, reserve, drop_logits, arena, capture)
+    call = read_call(model, args, kwargs)
+    if largest is not None:
+        call = Largest(read_call(model, *_read_largest(largest))).like(call)
+    if account is None:
+        return work_on_step(module, call, options, lambda step: step.schedule(options))
+    account.begin(module, call)
+    return work_on_step(module, call, options, lambda step: step.schedule_within(account, options))
 
 
 def extract(

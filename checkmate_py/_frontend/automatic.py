@@ -41,6 +41,10 @@ class AutomaticEngine:
     def listings(self) -> list[str]:
         return self._latest.listings() if self._latest else []
 
+    def forget(self) -> None:
+        for engine in filter(None, (self._traced, self._live)):
+            engine.forget()
+
     def release(self) -> None:
         if self._traced:
             self._traced.release()

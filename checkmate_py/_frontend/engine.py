@@ -31,6 +31,9 @@ class Engine(Protocol):
     def listings(self) -> list[str]:
         """What it runs for each graph and shape that it has met, for reading."""
 
+    def forget(self) -> None:
+        """Ask the planner again at the next call, whose schedules have changed."""
+
     def release(self) -> None:
         """Let go of the memory that it keeps between steps."""
 

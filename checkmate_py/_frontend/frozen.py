@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from .._core.budget import Budget
 from .._core.errors import CheckmateError
 from .._planning.captured import Call
+from .._planning.options import Options
 from .._planning.planner import Planner
-from .._planning.search import Options
 from .._torch import private
 from .api import check_module, read_call, restore
 from .planned import PlannedForward, is_being_converted

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from .._core.errors import CannotTrace, CheckmateError
 from .._core.schedule import InputSpec, Schedule
-from .._live import Costs, Directory, Forward, LiveStep, Program, record
+from .._live import Costs, Directory, Forward, LiveStep, record
 from .._measure.trainee import Trainee
 from .._planning.captured import Call, input_specs
-from .._planning.live import LiveCall, LivePlanner
+from .._planning.live import LiveCall
+from .._planning.live_fitting import Fitted, LivePlanner
+from .._planning.options import Options
 from .._planning.planner import Planner
-from .._planning.search import Options
 from .._torch import private, private_autograd
 from .._torch.device import is_out_of_memory
 from .._torch.flags import kernel_flags
@@ -37,14 +38,13 @@ class LiveEngine:
         self.schedule: Schedule | None = None
         self._module, self.reason, self._plans = module, reason, LivePlanner(planner)
         self._recording = _Recording(module, forward)
-        self._programs: dict[tuple[Any, ...], tuple[Program, Schedule]] = {}
+        self._planner, self._programs = planner, dict[tuple[Any, ...], Fitted]()
 
     def run(self, call: Call) -> Any:
         inputs, outer = input_specs(call), private_autograd.outer_saving_hooks()
+        self._count_before(call)
         followed = self._plans.nearest(inputs)
-        limit_bytes, kept = (
-            (self._plans.forward_limit_bytes(followed), self._plans.guide(followed).kept) if followed else (0, None)
-        )
+        limit_bytes, kept = self._plans.for_forward(followed, inputs) if followed else (0, None)
         checkpoint = outer if outer is not None and private_autograd.is_checkpoint(outer[0]) else None
         if checkpoint:
             outer = kept = None  # it wants nothing kept, and replays do its work
@@ -53,33 +53,46 @@ class LiveEngine:
             note_replaced(self._module)
         if forward.saved or forward.returned:
             with private.modes_set_aside():
-                forward.follow(self._program(forward, inputs, followed), outer)
+                fitted, recording = self._fitted(forward, inputs, followed), self._recording
+                ticket = self._planner.begin_pass(recording.name, recording.costs.device, fitted.need)
+                forward.follow(fitted.program, outer, ticket)
         if checkpoint and forward.saved:
             run_again_in_backward(forward.returned, *checkpoint)
         return output
 
-    def _program(self, forward: Forward, inputs: tuple[InputSpec, ...], followed: Schedule | None) -> Program:
-        changes = self._recording.costs.changes
+    def _count_before(self, call: Call) -> None:
+        """Afterwards, what forward has left would count twice. Before a function's first call, no model is known."""
+        if (account := self._planner.account) and self._recording.directory.roots:
+            with private.modes_set_aside():
+                account.meet(self._recording.device(call), ())
+                account.allowance()
+
+    def _fitted(self, forward: Forward, inputs: tuple[InputSpec, ...], followed: Schedule | None) -> Fitted:
+        changes, account = self._recording.costs.changes, self._planner.account
         identity = forward.identity()
         found = self._programs.get((id(followed), changes, identity))
-        if found is None:
-            found = self._plans.program(self._recording.live_call(forward, inputs), followed)
-            if found[1] is followed:
+        if found is None or (account and not account.allowance().admits(found.need)):
+            found = self._plans.fit(self._recording.live_call(forward, inputs), followed)
+            if found.schedule is followed:
                 if len(self._programs) >= _MOST_PROGRAMS:
                     del self._programs[next(iter(self._programs))]
                 self._programs[id(followed), changes, forward.identity()] = found
-        program, self.schedule = found
-        return program
+        self.schedule = found.schedule
+        return found
 
     def prepare(self, call: Call) -> None:
+        self._count_before(call)
         live_call = rehearse(self._module, self._recording.forward, call)
-        self.schedule = self._plans.program(live_call, self._plans.nearest(live_call.inputs))[1]
+        self.schedule = self._plans.fit(live_call, self._plans.nearest(live_call.inputs)).schedule
 
     def listings(self) -> list[str]:
         raise CheckmateError(
             f"{name_of(self._module)} has no generated code, because it runs live: {self.reason}. "
             "checkmate_py.report(schedule) shows what it keeps and replays."
         )
+
+    def forget(self) -> None:
+        self._programs.clear()
 
     def release(self) -> None:
         """It keeps no memory between steps."""
@@ -142,14 +155,14 @@ class _Recording:
         self._setting: tuple[Any, ...] | None = None
 
     def run(self, call: Call, limit_bytes: int, kept: Any) -> tuple[Any, Forward]:
-        setting = self._device(call), torch.get_num_threads(), kernel_flags()
+        setting = self.device(call), torch.get_num_threads(), kernel_flags()
         if setting != self._setting:
             earlier = self.costs.changes + 1 if self._setting else 0
             self._setting, self.costs = setting, Costs(setting[0])
             self.costs.changes = earlier
         return record(self.forward, call, self.directory, self.costs, limit_bytes, kept)
 
-    def _device(self, call: Call) -> torch.device:
+    def device(self, call: Call) -> torch.device:
         """A GPU, if any input or model is on one. Before a function's first call, its models are not known."""
         roots = self.directory.roots
         tensors = [*private.tree_leaves(call), *(next(root.parameters(), None) for root in roots)]

@@ -14,6 +14,7 @@ from .._planning.captured import Call
 from .._planning.planner import Planner, planner_from_data, planner_to_data
 from .checkpoints import plain_layers, switchable
 from .engine import Engine, is_capturing, is_recording, start_engine
+from .limits import Largest, run_within_limits
 from .live import own_error
 
 
@@ -25,8 +26,14 @@ class PlannedForward:
 
     is_frozen = False
 
-    def __init__(self, module: nn.Module, planner: Planner, own_forward: Callable[..., Any] | None) -> None:
-        self.module, self.planner, self.own_forward = module, planner, own_forward
+    def __init__(
+        self,
+        module: nn.Module,
+        planner: Planner,
+        own_forward: Callable[..., Any] | None,
+        largest: Largest | None = None,
+    ) -> None:
+        self.module, self.planner, self.own_forward, self.largest = module, planner, own_forward, largest
         self.engine: Engine | None = None  # until the first call, a framework may still change the module
         self.is_bypassed, self._switchable = False, list[nn.Module]()
 
@@ -46,14 +53,19 @@ class PlannedForward:
 
     def __getstate__(self) -> dict[str, Any]:
         """The schedules are stored as plain data. A loaded model starts an engine of its own."""
-        return {"module": self.module, "planner": planner_to_data(self.planner), "own_forward": self.own_forward}
+        state = {"module": self.module, "planner": planner_to_data(self.planner), "own_forward": self.own_forward}
+        return state | ({"largest": self.largest.call} if self.largest else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        PlannedForward.__init__(self, state["module"], planner_from_data(state["planner"]), state["own_forward"])
+        planner, largest = (
+            planner_from_data(state["planner"]),
+            Largest(state["largest"]) if "largest" in state else None,
+        )
+        PlannedForward.__init__(self, state["module"], planner, state["own_forward"], largest)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PlannedForward":
-        planner = self.planner.copy()
-        return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo))
+        planner, largest = self.planner.copy(), self.largest and Largest(self.largest.call)
+        return type(self)(copy.deepcopy(self.module, memo), planner, copy.deepcopy(self.own_forward, memo), largest)
 
     def install(self) -> None:
         vars(self.module)["forward"] = self
@@ -61,6 +73,8 @@ class PlannedForward:
             vars(self.module)["train"] = self.train
 
     def remove(self) -> None:
+        if self.planner.account:
+            self.planner.account.hooks.remove()
         if self.own_forward is None:
             del vars(self.module)["forward"]
         else:
@@ -78,7 +92,7 @@ class PlannedForward:
         forward = vars(self.module).get("forward")
         if inspect.ismethod(forward) and forward.__self__ is self.module and _beneath(forward) is None:
             self.is_bypassed, self.engine = True, None
-            PlannedForward(self.module, self.planner, forward).install()
+            PlannedForward(self.module, self.planner, forward, self.largest and Largest(self.largest.call)).install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_part = is_capturing() if torch.compiler.is_compiling() else is_recording()
@@ -93,7 +107,11 @@ class PlannedForward:
 
     @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
     def _run(self, call: Call) -> Any:
-        return self._with_engine(call, lambda engine: engine.run(call))
+        if self.planner.account is None and self.largest is None:
+            return self._with_engine(call, lambda engine: engine.run(call))
+        return self._with_engine(
+            call, lambda engine: run_within_limits(self.module, engine, self.planner, call, self.largest)
+        )
 
     def _with_engine(self, call: Call, work: Callable[[Engine], Any]) -> Any:
         engine = self._started()

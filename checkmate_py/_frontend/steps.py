@@ -13,10 +13,12 @@ from .._core.schedule import LIVE, TRACE, Schedule
 from .._core.solution import Solution
 from .._live import Room
 from .._measure.extract import build_problem
+from .._planning.account import Account
 from .._planning.captured import Call, CapturedCall
-from .._planning.live import LiveCall, first_schedule
-from .._planning.planner import make_schedule
-from .._planning.search import Eager, Found, Options, safe_problem
+from .._planning.live import LiveCall, first_schedule, first_schedule_within
+from .._planning.options import Options
+from .._planning.planner import make_schedule, schedule_within
+from .._planning.search import Eager, Found, safe_problem
 from .._solvers import eager_cost
 from .automatic import note_live
 from .checkpoints import plain_layers, switchable
@@ -44,6 +46,9 @@ class CapturedStep(Protocol):
         """Quicker than `eager`, where times need not be measured for it."""
 
     def schedule(self, options: Options) -> Schedule: ...
+
+    def schedule_within(self, account: Account, options: Options) -> Schedule:
+        """The account has begun this step's call."""
 
     def as_schedule(self, solution: Solution, options: Options) -> Schedule:
         """From a solution of the safe problem."""
@@ -113,6 +118,10 @@ class _Traced:
     def schedule(self, options: Options) -> Schedule:
         return make_schedule(self.captured, options)
 
+    def schedule_within(self, account: Account, options: Options) -> Schedule:
+        account.meet(self.captured.graph.device, self.captured.arguments)
+        return schedule_within(self.captured, options, account.allowance())
+
     def as_schedule(self, solution: Solution, options: Options) -> Schedule:
         return Found({}, self.safe_problem(), solution).as_schedule(self.captured, self.eager(), options)
 
@@ -136,6 +145,10 @@ class _Live:
 
     def schedule(self, options: Options) -> Schedule:
         return first_schedule(self._call, options)
+
+    def schedule_within(self, account: Account, options: Options) -> Schedule:
+        account.meet(self._call.device, self._call.weights)
+        return first_schedule_within(self._call, options, account.allowance())
 
     def as_schedule(self, solution: Solution, options: Options) -> Schedule:
         return self._call.as_schedule(self.problem(), solution, options)

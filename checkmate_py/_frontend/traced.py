@@ -14,8 +14,9 @@ from .._core.schedule import TRACE, Schedule
 from .._execute import Arena, Program, Rerun, run_step
 from .._graph import Ref
 from .._planning.captured import Call, CapturedCall
+from .._planning.options import Options
+from .._planning.passes import Need
 from .._planning.planner import Planner
-from .._planning.search import Options
 from .._sharing.arena import plan_arena
 from .._torch import private
 from .functions import name_of
@@ -33,6 +34,7 @@ class _Ready(NamedTuple):
     schedule: Schedule
     draws: bool
     reads_own_writes: bool  # to a buffer or an input
+    need: Need
 
 
 def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
@@ -56,7 +58,7 @@ class TracedEngine:
         self.schedule: Schedule | None = None
         self.unmet_needs: set[str] = set()  # of backward passes that had to rerun forward
         self._may_rerun = planner.options.capture != TRACE and not is_frozen
-        self._module, self._planner, self._arena = module, planner, Arena()
+        self._module, self._name, self._planner, self._arena = module, name_of(module), planner, Arena()
         is_strict = may_be_live(planner.options) and not (is_frozen or planner.trusts_traces)
         forward = traced_forward(forward, planner.options.drop_logits)
         self._capture = Capture(forward, name_of(module), is_frozen, is_strict)
@@ -78,12 +80,17 @@ class TracedEngine:
     def listings(self) -> list[str]:
         return [program.listing() for ready in self._programs.values() for program in ready.programs]
 
+    def forget(self) -> None:
+        self._programs.clear()
+
     def release(self) -> None:
         self._arena.clear()
 
     def _ready(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
         key = trace, trace.sizes(arguments)
-        ready = self._programs.pop(key, None) or self._build(call, trace, arguments)
+        ready, account = self._programs.pop(key, None), self._planner.account
+        if ready is None or (account and not account.allowance().admits(ready.need)):
+            ready = self._build(call, trace, arguments)
         self._programs[key], self.schedule = ready, ready.schedule
         if len(self._programs) > _MOST_SHAPES:
             del self._programs[next(iter(self._programs))]
@@ -102,8 +109,9 @@ class TracedEngine:
         if self._may_rerun:
             function, device = None if ready.reads_own_writes else trace.function, program.graph.device
             rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.unmet_needs.add)
+        ticket = self._planner.begin_pass(self._name, program.graph.device, ready.need)
         with private.modes_put_back(modes):
-            outputs = iter(run_step(program, inputs, self._arena, rerun, trace.feeds))
+            outputs = iter(run_step(program, inputs, self._arena, rerun, trace.feeds, ticket))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
@@ -122,7 +130,9 @@ class TracedEngine:
         programs = [_program(captured, schedule, steps) for steps in schedule.step_lists]
         names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
         draws = "generator_state" in names or any(node.follows for node in captured.graph.nodes)
-        return _Ready(programs, captured.returned, schedule, draws, "snapshot" in names)
+        return _Ready(
+            programs, captured.returned, schedule, draws, "snapshot" in names, self._planner.need(captured, schedule)
+        )
 
     def _has_schedule_for(self, captured: CapturedCall) -> bool:
         margin = self._planner.options.settings.margin

@@ -208,7 +208,7 @@ class Graph:
     """`tangents` has the incoming gradient of each output, or None. The `boundary` node makes them.
 
     `written` has the numbers of the graph inputs that the step changes, and `copied` those of the buffers that a
-    recomputation reads from a copy.
+    recomputation reads from a copy. Each of the `releases` gives the gradients that it reads to autograd.
     """
 
     device: torch.device
@@ -220,6 +220,7 @@ class Graph:
     written: frozenset[int] = frozenset()
     fingerprint: str = ""
     copied: frozenset[int] = frozenset()
+    releases: tuple[Node, ...] = ()
 
     @property
     def results(self) -> list[Value]:
@@ -231,7 +232,18 @@ class Graph:
         tangents = [value for value in self.tangents if value is not None]
         passed_in = [value for value in tangents if value.whole.layout.numel == 1] or tangents
         held = (*(ref.value for ref in self.outputs), *passed_in, *(g.ref.value for g in self.gradients))
-        return [value for value in dict.fromkeys(held) if value.source is None]
+        released = {value for node in self.releases for value in node.variants[0].inputs}
+        return [value for value in dict.fromkeys(held) if value.source is None and value not in released]
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(value.nbytes for value in {ref.value for ref in self.outputs} if value.source is None)
+
+    @property
+    def outside_loss_bytes(self) -> int:
+        """The size of the outputs that need a gradient, if the loss is yet to be computed from them."""
+        tangents = [value for value in self.tangents if value is not None]
+        return 0 if any(value.whole.layout.numel == 1 for value in tangents) else sum(v.nbytes for v in tangents)
 
 
 def refs_in(tree: Any) -> Iterator[Ref]:

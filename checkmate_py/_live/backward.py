@@ -74,6 +74,7 @@ class Backward:
     ) -> None:
         self.calls, self.values = calls, values
         self.program: Program | None = None
+        self.ticket: object = None  # referred to until a backward has freed the saved tensors
         self.interceptor: Callable[[Saved], Tensor] | None = None  # during forward, and while nodes are measured
         self._pass, self._stage, self._is_fresh = -1, -1, True
         self._improvised: list[Callable[[], Value | None]] = []
@@ -106,11 +107,15 @@ class Backward:
     def _begin(self, program: Program, running: int) -> None:
         """A later pass, after `retain_graph`, first makes again what forward had kept."""
         self._pass, self._stage = running, -1
-        private.after_backward(self.drop_all)
+        private.after_backward(self.drop_all if private.graph_is_retained() else self._end)
         if not self._is_fresh:
             kept = {value for number in program.kept if (value := self.values[number]()) is not None}
             remake(calls_behind(kept), kept)
         self._is_fresh = False
+
+    def _end(self) -> None:
+        self.ticket = None
+        self.drop_all()
 
     def drop_all(self) -> None:
         self._is_fresh = False

@@ -39,6 +39,7 @@ class Gradients:
     stages: list[Stage]
     sizes: list[int]
     results: list[int]
+    finished: dict[int, int]  # the results that go to weights, with the stage in which autograd takes each
     outside_loss_bytes: int  # the size of the outputs, if the loss is yet to be computed from them
 
 
@@ -82,7 +83,7 @@ def read_gradients(forward: Forward, costs: Costs) -> Gradients:
     walk.begin(None)
     has_loss = any(tensor.numel() == 1 for tensor in forward.returned)
     outside_bytes = 0 if has_loss else sum(tensor.nbytes for tensor in forward.returned)
-    return Gradients(walk.stages, walk.sizes, sorted(walk.users), outside_bytes)
+    return Gradients(walk.stages, walk.sizes, sorted(walk.users), walk.finished(), outside_bytes)
 
 
 def _graph(forward: Forward) -> tuple[list[torch.Tensor], list[Any]]:
@@ -169,6 +170,7 @@ class _Walk:
         self.sizes: list[int] = []
         self.users = Counter[int]()
         self.waiting: dict[tuple[Any, int], _Gradient] = {}
+        self._last_stages: dict[tuple[Any, int], int] = {}  # that add to each weight's gradient
         self._costs, self._in_use, self._before, self._peak, self._first = costs, 0, 0, 0, 0
 
     def begin(self, stage: Stage | None) -> None:
@@ -237,3 +239,12 @@ class _Walk:
                 gradient, old = _Gradient(self.allocate(slot), slot.form), gradient
                 self.release(old)
         self.pass_on(gradient, target, at, slot)
+        if type(weight) is torch.nn.Parameter:
+            self._last_stages[target, at] = len(self.stages) - 1
+
+    def finished(self) -> dict[int, int]:
+        """Storages that only weights' gradients use, with the last stage that needs each."""
+        stages: dict[int, list[int]] = {}
+        for place, stage in self._last_stages.items():
+            stages.setdefault(self.waiting[place].storage, []).append(stage)
+        return {storage: max(each) for storage, each in stages.items() if len(each) == self.users[storage]}

@@ -4,6 +4,7 @@ A value of zero bytes, a token, follows each op and so pins the order of first r
 and a call's results are its name with ":0", ":1" and so on.
 """
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,7 +46,9 @@ class Room:
 
 
 class LiveStep:
-    """Its problems take a `Room`."""
+    """Its problems take a `Room`. They hold the weights' new gradients to the end, unless it `releases` them."""
+
+    releases = False
 
     def __init__(self, name: str, forward: Forward, costs: Costs) -> None:
         self.name, self._log, self._costs, self._lines = name, forward.log, costs, forward.lines
@@ -66,6 +69,20 @@ class LiveStep:
         self._numbers_bytes = SCALAR_BYTES * len(entries) * (costs.device.type == "cpu")
         self._until = self._last_stages()
         self._replayable = [e for e in entries if not e.once and any(n in self._until for n in e.outputs)]
+
+    def with_releases(self, releases: bool) -> "LiveStep":
+        twin = copy.copy(self)
+        twin.releases = releases
+        return twin
+
+    @property
+    def _released(self) -> dict[int, int]:
+        """A sharded module's whole gradients stay until all of them are there."""
+        return self.gradients.finished if self.releases and not self._log.gathered_bytes else {}
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(self._log.sizes[number] for number in self._log.held)
 
     def _last_stages(self) -> dict[int, int]:
         """For each value that backward may need, the last stage that may."""
@@ -135,7 +152,7 @@ class LiveStep:
 
     def eager(self) -> Problem:
         """The whole, with the sizes that the allocator usually counts, and without what only replays need."""
-        problem, slack = self.whole(Room(0)), self._costs.rounding.slack
+        problem, slack = self.with_releases(False).whole(Room(0)), self._costs.rounding.slack
         values = {name: size - slack if size > 2 * slack else size for name, size in problem.values.items()}
         values[_HELD] -= min(self._log.copied_bytes, values[_HELD])
         return replace(problem, values=values)
@@ -167,7 +184,8 @@ class LiveStep:
         sizes |= {_gradient(number): size for number, size in enumerate(self.gradients.sizes)}
         sizes[_HELD] = self.held_bytes
         values = {name: sizes.get(name, 0) for op in ops for name in op.variants[0].outputs}
-        results = (_HELD, *map(_gradient, self.gradients.results))
+        released = self._released
+        results = (_HELD, *(_gradient(number) for number in self.gradients.results if number not in released))
         return Problem(self.name, values, results, tuple(ops), self._costs.hardware.name())
 
     def _call_op(self, entry: Entry, gate: tuple[str, ...] = ()) -> Op:
@@ -229,10 +247,15 @@ class LiveStep:
         ending: dict[int, list[int]] = {}
         for number in self._pinned:
             ending.setdefault(self._until[number], []).append(number)
+        taken: dict[int, list[int]] = {}
+        for number, at in self._released.items():
+            if number not in self._stages[at].outputs:
+                taken.setdefault(at, []).append(number)
         ops = []
         for at, (stage, reads) in enumerate(zip(self._stages, self._reads, strict=True)):
             read = dict.fromkeys(self._names[n] for n in (*reads, *ending.get(at, ())) if n not in self._log.roots)
-            inputs, token = (*read, *map(_gradient, stage.inputs), *token), (stage.name + TOKEN,)
+            gradients = map(_gradient, (*stage.inputs, *taken.get(at, ())))
+            inputs, token = (*read, *gradients, *token), (stage.name + TOKEN,)
             outputs = (*map(_gradient, stage.outputs), *token, *([] if at else [_HELD]))
             workspace = stage.workspace + self._spare_bytes(at, room)
             variant = Variant(VARIANT, inputs, outputs, stage.time_s, workspace)

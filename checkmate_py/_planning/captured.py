@@ -19,7 +19,7 @@ from .._core.simulator import simulate
 from .._graph import Graph, Value
 from .._measure.extract import build_problem
 from .._measure.profile import Profiler
-from .._rewrites import FOLD, Rewrites, rewrite
+from .._rewrites import FOLD, RELEASE, Rewrites, release, rewrite
 from .._solvers import eager_cost
 from .._torch import private
 from .._torch.device import hardware
@@ -70,6 +70,7 @@ class CapturedCall:
     arena: bool
     own: frozenset[int]  # the arguments that are the model's and not the caller's, by number
     may_copy: bool = True  # buffers, so that the ops that read them can run again
+    releases: bool = False  # every set of rewrites is taken to include RELEASE
     _graphs: dict[str, Graph] = field(default_factory=dict)
     _problems: dict[str, Problem] = field(default_factory=dict)
 
@@ -126,7 +127,14 @@ class CapturedCall:
                 use_out_kernels(self._graphs[key])
             if self.graph.gradients:
                 guard_state(self._graphs[key], *self._weights_and_buffers(), self.may_copy)
+            if self.releases or RELEASE in rewrites:
+                self._graphs[key] = release.apply(self._graphs[key], self._weights_and_buffers()[0])
         return self._graphs[key]
+
+    def releasing(self) -> "CapturedCall":
+        twin = replace(self, releases=True, _graphs={}, _problems={})
+        vars(twin)["profiler"] = self.profiler
+        return twin
 
     def copy_bytes(self) -> int:
         return sum(self.profiler.rounding.most(value.nbytes) for value in _copied(self.rewritten({})))

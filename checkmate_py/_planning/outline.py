@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .._core.problem import Op
 from .._graph import Node
 
-_BOOKKEEPING = re.compile(r"boundary|clone|generator_state|gradient|output|snapshot|.*\.copy")
+_BOOKKEEPING = re.compile(r"boundary|clone|generator_state|gradient|gradients|output|snapshot|weights|.*\.copy")
 _ATTENTION = re.compile(r"attention|(?<!log_)softmax")
 _BESIDE_ATTENTION = re.compile(r"(?!.*(attention|softmax|dropout|slice|select)).*_backward")
 

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,18 @@ from .._core import disk_cache
 from .._core.budget import Budget, format_bytes
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.fields import Fields
-from .._core.schedule import Schedule, schedule_from_data, schedule_to_data
+from .._core.schedule import InputSpec, Schedule, schedule_from_data, schedule_to_data
 from .._measure.profile import machine, signature
+from .._rewrites import RELEASE
 from .._solvers import Settings
 from .._torch.device import hardware
 from .._torch.ranks import once_for_all
-from .captured import CapturedCall, one_at_a_time
-from .search import Eager, Options, new_schedule
+from .account import Account
+from .allowance import Allowance
+from .captured import CapturedCall
+from .options import Options
+from .passes import Caller, Need, Pass
+from .search import Eager, new_schedule
 
 log = logging.getLogger("checkmate_py")
 
@@ -34,19 +40,30 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
         options = replace(options, budget=Budget("bytes", free_budget(captured.graph.device, captured.arguments)))
     signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
     identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)
-    key, margin = disk_cache.digest(machine(captured.graph.device), *identity), options.settings.margin
+    key, margin = (
+        disk_cache.digest(machine(captured.graph.device), *identity, captured.releases),
+        options.settings.margin,
+    )
 
     def here() -> Any:
-        with one_at_a_time, disk_cache.lock(disk_cache.digest(captured.graph.fingerprint)):
+        with disk_cache.lock(disk_cache.digest(captured.graph.fingerprint)):
             data = None if options.settings.write_model else disk_cache.read("schedules", key)
             if _usable(data, captured, margin) is None:
-                data = schedule_to_data(_new_schedule(captured, options))
+                schedule = _new_schedule(captured, options)
+                released = {RELEASE: ("all",)} if captured.releases else {}
+                data = schedule_to_data(replace(schedule, rewrites={**schedule.rewrites, **released}))
                 disk_cache.write("schedules", key, data)
         return data
 
     schedule = _usable(once_for_all(key, here), captured, margin) or schedule_from_data(here())
     log.info("%s", schedule)
     return schedule
+
+
+def schedule_within(captured: CapturedCall, options: Options, allowance: Allowance) -> Schedule:
+    options = replace(options, reserve_bytes=allowance.loss_bytes(options, captured.graph.outside_loss_bytes))
+    captured = captured.releasing() if allowance.prefers_release else captured
+    return allowance.plan(options, captured.graph.output_bytes, partial(make_schedule, captured))
 
 
 def _new_schedule(captured: CapturedCall, options: Options) -> Schedule:
@@ -81,22 +98,29 @@ def _usable(data: Any, captured: CapturedCall, margin: float) -> Schedule | None
 
 
 class Planner:
-    """The schedules of one model. Given `loaded`, it never plans for another model, mode or larger shape."""
+    """The schedules of one model. Given `loaded`, it never plans for another model, mode or larger shape.
+
+    With an `account`, each call's allowance takes the place of the budget.
+    """
+
+    account: Account | None = None
+    largest: tuple[InputSpec, ...] | None = None  # the inputs that the user has declared. They are planned first
 
     def __init__(self, options: Options, loaded: Schedule | None = None) -> None:
         self.options, self.loaded = options, loaded
         self.schedules = [loaded] if loaded else []
+        self.caller = Caller()
         self._modes: dict[int, set[Hashable]] = {}  # those in which each schedule, by its number, has served
         self.trusts_traces = False  # it was saved with traced schedules by the release that had no other kind
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Only that release pickled the planner itself."""
-        vars(self).update({"trusts_traces": bool(state["schedules"])} | state)
+        vars(self).update({"trusts_traces": bool(state["schedules"]), "caller": Caller()} | state)
 
     def copy(self) -> "Planner":
         twin = Planner(self.options, self.loaded)
         twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
-        twin.trusts_traces = self.trusts_traces
+        twin.trusts_traces, twin.account = self.trusts_traces, self.account and self.account.copy()
         return twin
 
     def forget(self, schedule: Schedule) -> None:
@@ -106,11 +130,34 @@ class Planner:
 
     def schedule_for(self, captured: CapturedCall, mode: Hashable) -> Schedule:
         """`mode` stands for all that changes the graph, but for the inputs."""
-        schedule = self._find(captured, mode)
+        schedule = self._allowed(captured, self.account) if self.account else self._find(captured, mode)
         if all(schedule is not known for known in self.schedules):
             self.schedules.append(schedule)
         self._modes.setdefault(next(at for at, s in enumerate(self.schedules) if s is schedule), set()).add(mode)
         return schedule
+
+    def begin_pass(self, name: str, device: torch.device, need: Need) -> Pass:
+        """The executor holds the result until the pass's saved values are freed."""
+        if self.account:
+            self.account.latest = need
+        else:
+            self.caller.note_second_call(name, device)
+        return Pass(self.caller, device, need)
+
+    def need(self, captured: CapturedCall, schedule: Schedule) -> Need:
+        graph, reserve_bytes = captured.graph, schedule.reserve_bytes
+        if self.account:
+            reserve_bytes = self.account.allowance().loss_bytes(self.options, graph.outside_loss_bytes)
+        problem, releases = captured.problem_of(schedule), RELEASE in schedule.rewrites
+        return Need.of(problem, schedule.step_lists, reserve_bytes, graph.output_bytes, releases)
+
+    def _allowed(self, captured: CapturedCall, account: Account) -> Schedule:
+        account.meet(captured.graph.device, captured.arguments)
+        allowance, margin = account.allowance(), self.options.settings.margin
+        for schedule in reversed(self.covering(captured)):
+            if captured.holds(schedule, margin) and allowance.admits(self.need(captured, schedule)):
+                return schedule
+        return schedule_within(captured, self.options, allowance)
 
     def covering(self, captured: CapturedCall) -> list[Schedule]:
         """Those for the call's graph, at its shapes or larger ones."""
@@ -162,6 +209,7 @@ class Planner:
     def _repair(self, captured: CapturedCall, schedule: Schedule, share: float = _REPAIR_SHARE) -> Schedule:
         settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * share)
         budget = Budget("bytes", schedule.budget_bytes)
+        captured = captured.releasing() if RELEASE in schedule.rewrites else captured
         try:
             return make_schedule(captured, replace(self.options, budget=budget, settings=settings))
         except BudgetTooSmall as error:
@@ -188,6 +236,7 @@ def planner_to_data(planner: Planner) -> dict[str, Any]:
         "is_loaded": planner.loaded is not None,
         "trusts_traces": planner.trusts_traces,
         "modes": {at: list(modes) for at, modes in planner._modes.items()},
+        "account": planner.account and planner.account.to_data(),
     }
 
 
@@ -200,6 +249,7 @@ def planner_from_data(data: dict[str, Any]) -> Planner:
     planner = Planner(options, schedules[0] if data["is_loaded"] else None)
     planner.schedules, planner._modes = schedules, {at: set(modes) for at, modes in data["modes"].items()}
     planner.trusts_traces = data.get("trusts_traces", False)
+    planner.account = Account.from_data(data["account"]) if data.get("account") else None
     return planner
 
 

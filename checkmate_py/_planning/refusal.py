@@ -18,10 +18,10 @@ from .._core.simulator import simulate
 from .._rewrites import LOSS_HEAD
 from .._solvers import Unsolved, unrestricted
 from .captured import CapturedCall
+from .options import Options
 
 if TYPE_CHECKING:
     from .live import LiveCall
-    from .search import Options
 
 _NEARLY = 0.9  # where forward and backward need about the same, the refusal names the plainer cause
 _ONLY_THE_LOSS = "return only the loss"
@@ -40,8 +40,8 @@ def unread_refusals() -> Iterator[None]:
 
 
 def traced_refusal(
-    error: BudgetTooSmall, captured: CapturedCall, options: "Options", total_bytes: int,
-    plan: Callable[[CapturedCall, "Options"], Schedule],
+    error: BudgetTooSmall, captured: CapturedCall, options: Options, total_bytes: int,
+    plan: Callable[[CapturedCall, Options], Schedule],
 ) -> BudgetTooSmall:  # fmt: skip
     """`error` is the solver's, which knows of no reserve."""
     assert isinstance(error, Unsolved)
@@ -51,7 +51,7 @@ def traced_refusal(
         for_outputs=_for_outputs(captured, options),
     )  # fmt: skip
 
-    def least_bytes(other: "Options") -> int:
+    def least_bytes(other: Options) -> int:
         inexact = replace(captured, exact=False, _graphs={}, _problems={}) if captured.exact else captured
         return plan(inexact, other).budget_bytes
 
@@ -59,8 +59,8 @@ def traced_refusal(
 
 
 def live_refusal(
-    call: "LiveCall", options: "Options", floor: tuple[Problem, Sequence[Step]], total_bytes: int, status: str,
-    smallest_bytes: int, least_bytes: Callable[["Options"], int],
+    call: "LiveCall", options: Options, floor: tuple[Problem, Sequence[Step]], total_bytes: int, status: str,
+    smallest_bytes: int, least_bytes: Callable[[Options], int],
 ) -> BudgetTooSmall:  # fmt: skip
     """`floor` is backward alone, after a forward that has kept nothing."""
     step, peak_bytes = call.step, simulate(*floor).peak_bytes
@@ -84,7 +84,7 @@ def _of_call(shortfall: Shortfall, arguments: Sequence[Any], inputs: Sequence[In
     return replace(shortfall, gradient_bytes=min(shortfall.gradient_bytes, trained), is_one_sample=batch == 1)
 
 
-def _for_outputs(captured: CapturedCall, options: "Options") -> str:
+def _for_outputs(captured: CapturedCall, options: Options) -> str:
     """Logits that are no output can be computed in slices."""
     outputs = [ref.layout for ref in captured.graph.outputs if ref.layout.dtype.is_floating_point]
     if any(layout.numel == 1 for layout in outputs):
@@ -95,7 +95,7 @@ def _for_outputs(captured: CapturedCall, options: "Options") -> str:
 
 
 def _with_options(
-    shortfall: Shortfall, options: "Options", is_exact: bool, least_bytes: Callable[["Options"], int]
+    shortfall: Shortfall, options: Options, is_exact: bool, least_bytes: Callable[[Options], int]
 ) -> Shortfall:
     """Other options are advised only after they have been tried."""
     shortfall = replace(shortfall, is_given_in_bytes=options.budget.kind == "bytes")

@@ -6,56 +6,29 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from .._core.budget import Budget, parse_budget, parse_size, warn_if_like_a_percentage
-from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.budget import Budget
+from .._core.errors import BudgetTooSmall
 from .._core.problem import Problem, Step
-from .._core.schedule import LIVE, TRACE, Schedule
+from .._core.schedule import Schedule
 from .._core.solution import Solution
 from .._graph import Graph
 from .._measure.profile import CannotMeasure
 from .._rewrites import FOLD, LAYOUT, LOSS_HEAD, Rewrites
-from .._solvers import Settings, check_settings, could_fit, eager_cost, keep_variants, solve_with
+from .._solvers import Settings, could_fit, eager_cost, keep_variants, solve_with
 from .._torch.device import hardware
 from .captured import CapturedCall, one_at_a_time
+from .options import Options as Options  # models that version 1 saved name it here
 from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
 from .room import eager_problem, largest_op_bytes, limited_room
 
 log = logging.getLogger("checkmate_py")
 
-_ARENA_MARGIN = 0.05  # room for the holes in an arena
 _HEAVY_SHARE = 1 / 8
 _HURRIED_S = 0.01
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
 _UNDOING_SHARE = 0.2  # of the time limit
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
-
-
-@dataclass(frozen=True)
-class Options:
-    budget: Budget
-    settings: Settings
-    exact: bool = False
-    reserve_bytes: int = 0
-    drop_logits: bool = False
-    arena: bool = False
-    capture: str = "auto"
-
-    @staticmethod
-    def read(
-        budget: object, solver_options: dict, exact: bool = False, reserve: object = 0, drop_logits: bool = False,
-        arena: bool = False, capture: object = "auto",
-    ) -> "Options":  # fmt: skip
-        for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena)):
-            if not isinstance(flag, bool):
-                raise CheckmateError(f"`{name}` must be True or False, found {brief(flag)}.")
-        word = capture.strip().lower() if isinstance(capture, str) else ""
-        if word not in ("auto", TRACE, LIVE):
-            raise CheckmateError(f"`capture` must be 'auto', 'trace' or 'live', found {brief(capture)}.")
-        settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
-        reserve_bytes = parse_size(reserve, "the reserve")
-        warn_if_like_a_percentage(asked := parse_budget(budget))
-        return Options(asked, settings, exact, reserve_bytes, drop_logits, arena, word)
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,14 @@ Rewrites = Mapping[str, Sequence[str]]
 """The sites of each rewrite that is applied."""
 
 FOLD = "fold"  # made at capture, as another graph. Its one site is "all"
+RELEASE = "release"  # applied last, to the graph with its variants. Its one site is "all"
 LOSS_HEAD, LAYOUT = "loss-head", "layout"
 _REWRITES = {LOSS_HEAD: loss_head.apply, LAYOUT: layout.apply}  # in the order that they are applied
 
 
 def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:
     """A site that does not apply at this shape is left as it is."""
-    for name in rewrites.keys() - {FOLD, *_REWRITES}:
+    for name in rewrites.keys() - {FOLD, RELEASE, *_REWRITES}:
         raise CheckmateError(f"The schedule uses the rewrite {brief(name)}, which this release lacks. Upgrade it.")
     for name, apply in _REWRITES.items():
         if rewrites.get(name):

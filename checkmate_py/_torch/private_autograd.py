@@ -237,3 +237,8 @@ def _attributes(kind: type) -> tuple[list[str], list[str]]:
     names = dir(kind)
     raw = [name for name in names if name.startswith("_raw_saved_")]
     return raw, [name for name in names if name.startswith("_saved_") and f"_raw{name}" not in raw]
+
+
+def has_gradient_hooks(weight: Tensor) -> bool:
+    """Whether anything runs once the weight's `.grad` is ready. torch.distributed.optim marks those that it steps."""
+    return bool(weight._post_accumulate_grad_hooks) or hasattr(weight, "_in_backward_optimizers")
