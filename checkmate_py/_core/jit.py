@@ -7,27 +7,47 @@ from functools import cache
 from typing import Any
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 
 from . import disk_cache
+from .compile_ahead import wait_for
+from .progress import phase
 
 
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """numba caches beside the source or in the home folder, and raises if both are read-only. Ours may not be."""
-
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        compiled, usual = numba.njit(nogil=True, **options)(function), numba.config.CACHE_DIR
-        for folder in (usual, str(disk_cache.folder() / "numba")):
-            numba.config.CACHE_DIR = folder
-            try:
-                with contextlib.suppress(RuntimeError):
-                    compiled.enable_caching()
-                    return compiled
-            finally:
-                numba.config.CACHE_DIR = usual
-        _warn_once()
-        return compiled
+        kernel = numba.njit(nogil=True, no_cfunc_wrapper=True, **options)(function)
+        if not numba.config.DISABLE_JIT:
+            _enable_caching(kernel)
+            _compile_once(kernel)
+        return kernel
 
     return compile_lazily
+
+
+def _enable_caching(kernel: Any) -> None:
+    """numba caches beside the source or in the home folder, and raises if both are read-only. Ours may not be."""
+    usual = numba.config.CACHE_DIR
+    for folder in (usual, str(disk_cache.folder() / "numba")):
+        numba.config.CACHE_DIR = folder
+        try:
+            with contextlib.suppress(RuntimeError):
+                return kernel.enable_caching()
+        finally:
+            numba.config.CACHE_DIR = usual
+    _warn_once()
+
+
+def _compile_once(kernel: Any) -> None:
+    """The kernel's first call waits for a process that is compiling it already, and says what it waits for."""
+    compile_here = kernel.compile
+
+    def compile(signature: Any) -> Any:
+        with global_compiler_lock, phase("Compiling kernels, once after installation"):
+            wait_for(kernel)
+            return compile_here(signature)
+
+    kernel.compile = compile
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from . import auto, baselines  # noqa: F401
 from .families import keep_variants
-from .local_search import compile_search as warm_up
+from .kernels import start_warm_up, warm_up
 from .refit import refit
 from .refusal import Unsolved, unrestricted
 from .settings import Settings
@@ -24,6 +24,7 @@ __all__ = [
     "refit",
     "solve",
     "solve_with",
+    "start_warm_up",
     "unrestricted",
     "warm_up",
 ]

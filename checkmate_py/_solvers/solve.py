@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from .._core.budget import Budget, parse_budget
 from .._core.errors import CheckmateError, brief
 from .._core.problem import Problem, Step
-from .._core.progress import progress_bar
+from .._core.progress import phase
 from .._core.shortfall import Shortfall, describe_peak, result_bytes
 from .._core.simulator import Replay, simulate
 from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution, check_solution
@@ -102,12 +102,11 @@ def eager_peak_bytes(problem: Problem) -> int:
 
 def _watch(work: Callable[[], T], clock: Clock, time_limit_s: float) -> T:
     """The work has its own thread, so that this one hears Ctrl-C while compiled code runs."""
-    running, began = in_background(work), time.monotonic()
+    running = in_background(work)
     try:
-        with progress_bar("Solving", time_limit_s, "s") as bar:
+        with phase("Solving", time_limit_s, "s"):
             while not wait([running], _POLL_S).done:
-                bar.total = max(bar.total, time.monotonic() - began)
-                bar.update(time.monotonic() - began - bar.n)
+                pass
     finally:
         clock.cancelled.set()
         wait([running], _UNWIND_S)

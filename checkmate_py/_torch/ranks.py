@@ -12,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._core.progress import for_all_ranks
 from . import private
 
 log = logging.getLogger("checkmate_py")
@@ -26,7 +27,8 @@ def once_for_all(key: str, work: Callable[[], Any]) -> Any:
     store, result = dist.PrefixStore(f"checkmate_py/{key}", private.default_store()), None
     if store.add("asked", 1) == 1:
         try:
-            result = work()
+            with for_all_ranks():
+                result = work()
             return result
         finally:
             store.set("result", json.dumps(result))

@@ -25,7 +25,7 @@ class Costs(NamedTuple):
 
 
 @jit()
-def _fill(costs: Costs, best: Any, split: Any) -> None:
+def fill(costs: Costs, best: Any, split: Any) -> None:
     """best[row(s, t), m] is the least forward time to reverse groups s..t in m slots; split 0 means save s whole."""
     count, slots = len(costs.time), best.shape[1]
     for t in range(count):
@@ -52,7 +52,7 @@ class Table:
         self.costs, count = costs, len(costs.time)
         self._best = np.full((count * (count + 1) // 2, slots + 1), np.inf)
         self._split = np.zeros(self._best.shape, np.int16)
-        _fill(costs, self._best, self._split)
+        fill(costs, self._best, self._split)
 
     @property
     def times(self) -> np.ndarray:

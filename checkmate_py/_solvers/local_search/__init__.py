@@ -1,10 +1,11 @@
 """Simulated annealing over the sequence of steps, compiled by numba.
 
 `tables` lays out the data, `sequence` edits it, `moves` proposes changes, `kernel` accepts or undoes them, and
-`search` is the face that solvers use. numba checks its cache against kernel.py alone: touch that file after
-editing another.
+`search` is the face that solvers use. `compiler` makes one program of them. numba checks its cache against kernel.py
+alone: touch that file after editing another.
 """
 
+from .kernel import anneal
 from .search import Search, compile_search
 
-__all__ = ["Search", "compile_search"]
+__all__ = ["Search", "anneal", "compile_search"]

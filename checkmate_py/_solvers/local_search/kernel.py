@@ -1,13 +1,15 @@
 """The annealing loop."""
 
 import math
+from typing import Any
 
 from ..._core.jit import jit
 from . import tables as T
+from .compiler import compiled
 from .moves import try_move
 from .repair import below
 from .sequence import gather, refresh, spread, summed_excess, undo
-from .tables import Tables, as_pointers, compiled
+from .tables import Tables, as_pointers
 
 # The peak alone cannot tell one place over the budget from ten, so the other places count a little.
 _SUM_SHARE = 0.1
@@ -73,9 +75,9 @@ def _epoch(t: Tables, moves: int, temperature: float) -> int:
 
 
 @jit(error_model="numpy")
-def anneal(tables: Tables, epochs: int, moves: int, temperature: float, cooling: float) -> None:
+def anneal(addresses: Any, epochs: int, moves: int, temperature: float, cooling: float) -> None:
     """Continue from `current`. The price of an excess byte adapts, to keep the search at the edge of the budget."""
-    t = as_pointers(tables)
+    t = as_pointers(addresses)
     for _ in range(epochs):
         spread(t)
         _record(t)

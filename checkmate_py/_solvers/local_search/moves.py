@@ -2,9 +2,10 @@
 
 from ..numbered import NOTHING
 from . import tables as T
+from .compiler import compiled
 from .repair import below, between, can_drop, end_position, settle, supply
 from .sequence import event_at, find, insert, reads, remove, replace
-from .tables import FAR, MAKES, OVERWRITES, SLOTS, Tables, compiled
+from .tables import FAR, MAKES, OVERWRITES, SLOTS, Tables
 
 _MOST_EDITS = 120
 _LONGEST_RUN = 8

@@ -1,15 +1,21 @@
 """Completes a move: makes what is missing, drops what is unread, and runs in place what now may."""
 
+import numpy as np
+
 from ..numbered import NOTHING
 from . import tables as T
+from .compiler import compiled
 from .sequence import event_at, find, insert, leaves_value, read_after, reads, remove, replace
-from .tables import END, FAR, MAKES, SLOTS, Tables, compiled
+from .tables import END, FAR, MAKES, SLOTS, Tables
+
+# Unsigned, because the compiler takes it that signed numbers never overflow.
+_FACTOR, _INCREMENT = np.uint64(6364136223846793005), np.uint64(1442695040888963407)
 
 
 @compiled
 def below(t: Tables, limit: int) -> int:
     """A random number in range(limit), from Knuth's 64-bit congruential generator."""
-    t.ints[T.RANDOM] = t.ints[T.RANDOM] * 6364136223846793005 + 1442695040888963407
+    t.ints[T.RANDOM] = np.int64(np.uint64(t.ints[T.RANDOM]) * _FACTOR + _INCREMENT)
     return ((t.ints[T.RANDOM] >> 33) & 0x7FFFFFFF) * limit >> 31
 
 

@@ -16,6 +16,7 @@ class Search:
 
     def __init__(self, numbered: NumberedProblem, plan: Plan, budget_bytes: int, seed: int) -> None:
         self._tables = t = T.make_tables(numbered, plan)
+        self._addresses = T.addresses_of(t)
         self._step_time = sum(min(numbered.variants[k].time for k in group) for group in numbered.of_op) / len(
             numbered.of_op
         )
@@ -58,7 +59,7 @@ class Search:
         done = 0.0
         while (done := max(done, hurry() * epochs)) < epochs:
             count = max(min(_MOVES_PER_CALL // self._epoch, int(epochs - done)), 1)
-            anneal(self._tables, count, self._epoch, self._step_time * hot * cooling**done, cooling)
+            anneal(self._addresses, count, self._epoch, self._step_time * hot * cooling**done, cooling)
             done += count
 
 

@@ -7,7 +7,8 @@ is counted in BROKEN rather than refused, so that a move can pass through invali
 
 from ..numbered import NOTHING
 from . import tables as T
-from .tables import END, FAR, FILL, MAKES, OVERWRITES, READS, SLOTS, Tables, compiled
+from .compiler import compiled
+from .tables import END, FAR, FILL, MAKES, OVERWRITES, READS, SLOTS, Tables
 
 # What a log entry did. An insertion also says how many levels of its inputs may be recomputed for it.
 REMOVED = -1

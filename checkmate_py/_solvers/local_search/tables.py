@@ -1,17 +1,14 @@
 """The arrays that the compiled search works on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core.registry import CPUDispatcher
-from numba.extending import intrinsic
 
 from ..numbered import NOTHING, NumberedProblem, Plan
-
-F = TypeVar("F", bound=Callable[..., Any])
+from .compiler import pointers_to
 
 # Steps live in blocks with room to spare, so an insertion shifts few others. A position is block * SLOTS + slot.
 SLOTS = 32
@@ -80,30 +77,14 @@ class Tables(NamedTuple):
     best: Any
 
 
-class _OnceDispatcher(CPUDispatcher):
-    def get_call_template(self, args: Any, kws: Any) -> Any:
-        # Left alone, numba compiles a function again for each constant that it is called with.
-        return super().get_call_template(tuple(map(numba.types.unliteral, args)), kws)
+as_pointers = pointers_to(
+    {name: numba.float64 if name in ("floats", "time") else numba.int64 for name in Tables._fields}
+)
 
 
-def compiled(function: F) -> F:
-    """Compile a function that only other compiled functions call."""
-    options = {"nopython": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    return cast(F, _OnceDispatcher(function, targetoptions=options))
-
-
-@intrinsic
-def as_pointers(context: Any, tables: Any) -> Any:
-    """`Tables` of bare pointers. A numba array is seven words and a reference count, passed on at every call."""
-    result = numba.types.NamedTuple([numba.types.CPointer(array.dtype) for array in tables], Tables)
-
-    def generate(target: Any, builder: Any, signature: Any, args: Any) -> Any:
-        arrays = (
-            target.make_array(t)(target, builder, builder.extract_value(args[0], i)) for i, t in enumerate(tables)
-        )
-        return target.make_tuple(builder, result, [array.data for array in arrays])
-
-    return result(tables), generate
+def addresses_of(tables: Tables) -> np.ndarray:
+    """What `as_pointers` takes. It does not keep the tables alive."""
+    return np.array([array.ctypes.data for array in tables], np.uintp)
 
 
 def make_tables(numbered: NumberedProblem, plan: Plan) -> Tables:
