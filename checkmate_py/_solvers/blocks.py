@@ -87,7 +87,8 @@ class _Block:
         # What others read is held whatever this block does, and what backward makes is not stored.
         counted = {v for v in self.number if v not in self.shared and v not in given}
         sizes = {str(value): numbered.sizes[value] if value in counted else 0 for value in self.number}
-        return Problem("", sizes, names(self.shared), tuple(ops))
+        ended = {numbered.variants[k].overwrites for k in self.group.forward + self.group.backward}
+        return Problem("", sizes, names(self.shared - ended), tuple(ops))
 
     def answers(self, task: Task) -> list[_BlockPlan]:
         wait_bytes = 4 * self.numbered.bytes_of(set(self.number)) + 1
