@@ -22,7 +22,9 @@ T = TypeVar("T")
 Work = Callable[[], object]
 
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
-_MARGIN_SHARE, _MARGIN_BYTES = 0.1, 64 * 2**20
+# From benchmarks/reserved.py. The bytes are for the segments of 20 MiB and 2 MiB that are partly used.
+_MARGIN_SHARE, _EXPANDABLE_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 0.05, 48 * 2**20
+_CROWDED = 0.5  # of the free memory. With less in the cache, a new segment has room beside those that do not suit
 
 
 class Cpu:
@@ -90,8 +92,14 @@ class Cpu:
     def before_first_use(self, *functions: Any) -> None:
         """Call this before running functions whose library may not be set up on this thread yet."""
 
+    def set_up_libraries(self) -> None:
+        """Have the libraries take the workspaces that they keep, so that those can be counted."""
+
     def release_cached(self) -> None:
         """Give the memory that the allocator keeps for later back to the system."""
+
+    def before_other_sizes(self) -> None:
+        """Call this before a pass whose tensors have other sizes than those of the last."""
 
     def free_bytes(self) -> int:
         free = [psutil.virtual_memory().available]
@@ -145,6 +153,7 @@ class Cuda(Cpu):
         super().__init__(torch.device("cuda", torch.cuda.current_device()) if device.index is None else device)
         self._is_caching = torch.cuda.get_allocator_backend() == "native"
         self._used: set[tuple[Any, ...]] = set()
+        self._is_fixed: dict[str, bool] = {}
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -201,8 +210,38 @@ class Cuda(Cpu):
             self._used |= uses
             self.release_cached()
 
+    def set_up_libraries(self) -> None:
+        stream = torch.cuda.current_stream(self.device)
+
+        def multiply() -> None:
+            with torch.cuda.stream(stream), torch.no_grad():
+                self.before_first_use(torch.addmm)
+                square = torch.zeros(16, 16, dtype=torch.float32, device=self.device)
+                torch.addmm(square[0], square @ square, square)  # with a bias it goes to cuBLASLt
+
+        if (torch.addmm, threading.get_ident(), stream.cuda_stream) not in self._used:
+            with private.modes_set_aside():
+                multiply()
+                self.on_backward_thread(multiply)
+
     def release_cached(self) -> None:
         torch.cuda.empty_cache()
+
+    def before_other_sizes(self) -> None:
+        """A segment that was made for another size gets split, and one small part in use then pins all of it.
+
+        The allocator empties its cache only once it has run out, which is too late for those.
+        """
+        if self._has_fixed_segments():
+            cached_bytes = self._statistic("reserved_bytes") - self.allocated_bytes()
+            if cached_bytes > _CROWDED * self.free_bytes():
+                self.release_cached()
+
+    def _has_fixed_segments(self) -> bool:
+        """Asking takes a snapshot of all the blocks, so it is done again only if the options change."""
+        if (options := private.allocator_options()) not in self._is_fixed:
+            self._is_fixed = {options: self.rounding().slack > 0}
+        return self._is_fixed[options]
 
     def free_bytes(self) -> int:
         return max(self.capacity_bytes() - self.allocated_bytes(), 0)
@@ -210,15 +249,19 @@ class Cuda(Cpu):
     def capacity_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.device)
         share = torch.cuda.get_per_process_memory_fraction(self.device)
-        return min(free + torch.cuda.memory_reserved(self.device), int(share * total))
+        return min(free + self._statistic("reserved_bytes"), int(share * total))
 
     def allocated_bytes(self) -> int:
-        # `memory_allocated` flattens and sorts all the statistics first, which takes many times as long.
+        return self._statistic("allocated_bytes")
+
+    def _statistic(self, name: str) -> int:
+        """`memory_allocated` and its like flatten and sort all the statistics first, which takes many times as long."""
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return int(statistics["allocated_bytes"]["all"]["current"]) if statistics else 0
+        return int(statistics[name]["all"]["current"]) if statistics else 0
 
     def margin_bytes(self, limit_bytes: int) -> int:
-        return int(_MARGIN_SHARE * limit_bytes) + _MARGIN_BYTES
+        share = _MARGIN_SHARE if self._has_fixed_segments() else _EXPANDABLE_MARGIN_SHARE
+        return int(share * limit_bytes) + _MARGIN_BYTES
 
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index]
