@@ -1,15 +1,18 @@
 """From a graph and its measurements to the torch-free Problem."""
 
+import contextlib
+import math
 from collections.abc import Collection
 from dataclasses import replace
 
 from .._core.errors import OpTooLarge
 from .._core.names import describe_op
 from .._core.problem import Op, Problem, Step, Variant
-from .._core.progress import progress_bar
+from .._core.progress import phase
 from .._graph import Graph, GraphVariant, Node, Value
 from .._torch.device import hardware
-from .profile import CLEAR_WIN, Measurement, Profiler
+from .measurements import Measurement
+from .profile import CLEAR_WIN, Profiler
 
 _SMALL_WORKSPACE = 1 / 8  # of the largest value
 _LARGE_BYTES = 2**23  # with no value this large, every variant is quick to measure
@@ -19,19 +22,23 @@ _SCALARS, _SCALAR_BYTES = 2, 8
 
 def build_problem(
     graph: Graph, name: str, profiler: Profiler, only: Collection[Step] | None = None, estimate: bool = False,
-    copied: Collection[Value] = (),
+    copied: Collection[Value] = (), spare_bytes: float = 0,
 ) -> Problem:  # fmt: skip
     """With `only`, just those variants are measured, and for memory alone: enough to check a schedule.
 
     A budget must hold whatever blocks the allocator has cached, so sizes are padded with the most that it can add.
     For an `estimate` they are the likely ones, and an op that is too large to measure is taken to cost nothing more.
     Copies of the buffers in `copied` take their room throughout.
+
+    A workspace of `spare_bytes` is taken to be no burden on the budget, and no variant is measured just to avoid it.
+    If that is infinite, neither are the optional ops, which only save memory.
     """
-    builder = _Builder(graph, profiler, only is None, estimate)
+    builder = _Builder(graph, profiler, only is None, estimate, spare_bytes)
     builder.standing_bytes += sum(map(builder.size, copied))
-    ops = []
-    with progress_bar("Profiling", len(graph.nodes), "ops") as bar:
-        for node in graph.nodes:
+    ops, nodes = [], _required(graph) if spare_bytes == math.inf else graph.nodes
+    showing = phase("Profiling", len(nodes), "ops") if only is None else contextlib.nullcontext()
+    with profiler.measuring(), showing as shown:
+        for node in nodes:
             variants = [
                 variant
                 for variant in node.variants
@@ -49,20 +56,32 @@ def build_problem(
                 )
             if costed or not node.optional:
                 ops.append(op)
-            bar.update()
-    values = {value.name: builder.size(value) for node in graph.nodes for value in node.variants[0].outputs}
+            if shown:
+                shown.update()
+    values = {value.name: builder.size(value) for node in nodes for value in node.variants[0].outputs}
     results = tuple(value.name for value in graph.results)
     return Problem(name, values, results, tuple(ops), hardware(graph.device).name())
 
 
+def _required(graph: Graph) -> list[Node]:
+    """The nodes that must run, with the variants that need no other."""
+    nodes = [node for node in graph.nodes if not node.optional]
+    made = {value for node in nodes for value in node.variants[0].outputs}
+    usable = ([variant for variant in node.variants if made.issuperset(variant.inputs)] for node in nodes)
+    return [
+        n if len(some) == len(n.variants) else replace(n, variants=some) for n, some in zip(nodes, usable, strict=True)
+    ]
+
+
 class _Builder:
-    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, estimate: bool) -> None:
+    def __init__(self, graph: Graph, profiler: Profiler, timed: bool, estimate: bool, spare_bytes: float) -> None:
         self.graph, self.profiler, self.timed, self.estimate = graph, profiler, timed, estimate
         self.counted = profiler.rounding.least if estimate else profiler.rounding.most
         self.standing_bytes = _SCALARS * self.counted(_SCALAR_BYTES)
         self.largest_bytes = max(
             (value.nbytes for node in graph.nodes for value in node.variants[0].outputs), default=0
         )
+        self.small_bytes = max(_SMALL_WORKSPACE * self.largest_bytes, spare_bytes)
 
     def size(self, value: Value) -> int:
         layout = self.profiler.real_layouts.get(value, value.layout)
@@ -84,10 +103,12 @@ class _Builder:
     def _worth_measuring(self, node: Node, variants: list[GraphVariant]) -> list[GraphVariant]:
         """Variants that only bound the workspace are left out where another needs next to none."""
         usual = [variant for variant in variants if not variant.frugal]
+        if self.small_bytes == math.inf and usual:
+            return usual
         if not self.timed or len(usual) == len(variants) or self.largest_bytes < _LARGE_BYTES:
             return variants
         found = zip(usual, self.profiler.measure(self.graph, node, usual), strict=True)
-        small = any(m and self._with_cost(v, m).workspace <= _SMALL_WORKSPACE * self.largest_bytes for v, m in found)
+        small = any(m and self._with_cost(v, m).workspace <= self.small_bytes for v, m in found)
         return usual if small else variants
 
     def _with_cost(self, variant: GraphVariant, measurement: Measurement) -> Variant:

@@ -7,8 +7,10 @@ import logging
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ from .._rewrites.loss_head import slice_bytes
 from .._torch import private
 from .._torch.allocator import highest
 from .._torch.device import hardware, is_out_of_memory
+from .measurements import Measurement, StoredMeasurements
 from .samples import Samples, usual_variant
 from .stopwatch import Stopwatch
 from .worst_cases import worst_cases
@@ -36,21 +39,10 @@ CLEAR_WIN = 0.05  # a variant must win by this share to count as faster than eag
 
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
 
+# Profiles taken side by side would spoil each other, and they borrow the global generator.
+one_at_a_time = threading.RLock()
 
-@dataclass(frozen=True)
-class Measurement:
-    """`peak_bytes` includes the outputs, and `padded_bytes` also the most that the allocator can add to each block.
-
-    `surprises` has the shape, dtype and device type of outputs that the trace got wrong. `conforms` says that the
-    others came with the strides and storage of the trace.
-    """
-
-    peak_bytes: int = 0
-    padded_bytes: int = 0
-    time_s: float | None = None
-    surprises: dict[str, list[Any]] = field(default_factory=dict)
-    conforms: bool = True
-
+_has_started: set[tuple[Any, ...]] = set()  # the kernels that have run in this process
 
 _Outcome = Measurement | Exception | None
 
@@ -62,11 +54,13 @@ class CannotMeasure(CannotTrace):
 class Profiler:
     """The measurements of one step at one shape, with any rewrites. `arguments` are the graph's inputs.
 
-    A variant that is sure to need more than `room_bytes` is not run.
+    A variant that is sure to need more than `room_bytes` is not run. `identity` names the step in the disk cache, which
+    is used if it `remembers`.
     """
 
-    def __init__(self, device: torch.device, arguments: Sequence[Any]) -> None:
-        self._hardware, self._context = hardware(device), machine(device)
+    def __init__(self, device: torch.device, arguments: Sequence[Any], identity: str) -> None:
+        self._hardware = hardware(device)
+        self._stored = StoredMeasurements(disk_cache.digest(machine(device), identity))
         self.rounding = self._hardware.rounding()
         self.real_layouts: dict[Value, Layout] = {}
         self._samples = Samples(arguments, self.real_layouts)
@@ -75,12 +69,12 @@ class Profiler:
         self._has_run: set[str] = set()
         self._errors: dict[str, Exception] = {}
         self._unmade: set[Value] = set()  # by optional nodes that were left out
-        self.room_bytes = math.inf
+        self.room_bytes, self.remembers = math.inf, True
         self._stopwatch = Stopwatch(device)
 
     def key(self, variant: GraphVariant) -> str:
         if id(variant) not in self._keys:
-            self._keys[id(variant)] = variant, disk_cache.digest(self._context, signature(variant))
+            self._keys[id(variant)] = variant, disk_cache.digest(signature(variant))
         return self._keys[id(variant)][1]
 
     def measure(
@@ -110,9 +104,8 @@ class Profiler:
             measured = self._beside_known(graph, node, new, variants) if timed else self._run(graph, node, new)
             self._known.update(zip(missing, measured, strict=True))
             self._has_run.update(missing)
-            for key in missing if timed or not self._hardware.is_asynchronous else ():
-                if (found := self._known[key]) is not None:
-                    disk_cache.write("profiles" if timed else "workspaces", key, asdict(found))
+            if self.remembers and (timed or not self._hardware.is_asynchronous):
+                self._stored.add({key: self._known[key] for key in missing})
         if self._hardware.is_asynchronous:
             self._rehearse(graph, node, dict(zip(keys, variants, strict=True)))
         measurements = [self._known[key] for key in keys]
@@ -130,6 +123,16 @@ class Profiler:
         found = self._known.get(self.key(variant))
         return found is not None and found.conforms
 
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Call `measure` inside this. What was measured is kept, also after Ctrl-C."""
+        with one_at_a_time:
+            try:
+                yield
+            finally:
+                self._stored.save()
+                self._stopwatch.release()
+
     def tidy(self) -> None:
         """Leave nothing cached of the blocks that timing took, for the first step's gradients to be cut from."""
         self._stopwatch.release()
@@ -140,10 +143,9 @@ class Profiler:
             found = self._known.get(key)
             return key in self._known and (found is None or found.time_s is not None or not timed)
 
-        for kind in ["profiles"] if timed else ["profiles", "workspaces"]:
-            if not will_do() and (data := disk_cache.read(kind, key)) is not None:
-                self._known[key] = Measurement(**data)
-                self._has_run.discard(key)
+        if self.remembers and not will_do() and (stored := self._stored.get(key)):
+            self._known[key] = stored
+            self._has_run.discard(key)
         return will_do()
 
     def _rehearse(self, graph: Graph, node: Node, variants: dict[str, GraphVariant]) -> None:
@@ -234,12 +236,13 @@ class Profiler:
                 steps[at] = partial(timed_step, at, partial(standalone(variant), *operands))
             except Exception as error:
                 fail(at, error)
+        times: Mapping[int, float | None] = dict.fromkeys(steps)
         if timed:
-            times = self._stopwatch.times_s(
-                steps, sum(value.nbytes for value in (*variants[0].reads, *variants[0].outputs))
-            )
-            for at in (at for at in steps if isinstance(found[at], Measurement)):
-                found[at] = replace(found[at], time_s=times[at]) if at in times else None
+            first_s = {at: found[at].time_s for at in steps if found[at].time_s}
+            touched_bytes = sum(value.nbytes for value in (*variants[0].reads, *variants[0].outputs))
+            times = self._stopwatch.times_s(steps, touched_bytes, first_s)
+        for at in (at for at in steps if isinstance(found[at], Measurement)):
+            found[at] = replace(found[at], time_s=times[at]) if at in times else None
         return found
 
     def _at_worst(self, graph: Graph, variant: GraphVariant, known: dict[Value, torch.Tensor]) -> Measurement:
@@ -259,7 +262,8 @@ class Profiler:
         return found
 
     def _memory(self, variant: GraphVariant, operands: tuple[Any, ...], has_backward: bool) -> Measurement:
-        surprises, fixed = {}, []
+        """The run that shows the workspace gives a time too, unless it may have done more than later ones will."""
+        surprises, fixed, taken_s = {}, [], []
 
         def conform(tensor: torch.Tensor | None, layout: Layout) -> torch.Tensor | None:
             result = runtime.conform(tensor, layout)
@@ -269,7 +273,10 @@ class Profiler:
         step = standalone(variant, conform=conform)
 
         def run() -> None:
-            for at, (value, real) in enumerate(zip(_tensors(variant.outputs), step(*operands), strict=True)):
+            start = time.perf_counter()
+            made = step(*operands)
+            taken_s.append(time.perf_counter() - start)
+            for at, (value, real) in enumerate(zip(_tensors(variant.outputs), made, strict=True)):
                 if real is not None and not runtime.is_like(real, value.whole.layout):
                     surprises[str(at)] = [list(real.shape), str(real.dtype).removeprefix("torch."), real.device.type]
 
@@ -283,7 +290,19 @@ class Profiler:
         least, most = (
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
-        return Measurement(least, most, None, surprises, not any(fixed))
+        is_usual = not (_may_start_up(variant) or self._hardware.is_asynchronous)
+        return Measurement(least, most, taken_s[0] if is_usual else None, surprises, not any(fixed))
+
+
+def _may_start_up(variant: GraphVariant) -> bool:
+    """Whether this run may have compiled or loaded a kernel. An op from outside PyTorch may do so at every shape."""
+    function = variant.function
+    if isinstance(function, private.OpOverload) and function.namespace != "aten":
+        return True
+    kernel = function, variant.name, *((ref.layout.dtype, ref.layout.stride[-1:] == (1,)) for ref in variant.refs[:1])
+    is_new = kernel not in _has_started
+    _has_started.add(kernel)
+    return is_new
 
 
 def least_bytes(variant: GraphVariant) -> int:

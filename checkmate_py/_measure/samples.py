@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from .._torch import private
 from .._torch.ops import is_pointwise
 
 _NOISE_BLOCK = 65_521
+_NOISE = np.random.default_rng(0).uniform(0.1, 0.9, 2 * _NOISE_BLOCK).astype(np.float32)
 _SMALL_BYTES = 2**20
 # Ops that cost the same on any integers, and ops whose notes to their backward are valid whatever the activations.
 _TAKE_ANY = {"_to_copy", "all", "any", "cat", "clone", "copy_", "native_dropout_backward", "sum"}
@@ -29,7 +31,7 @@ class Samples:
 
     def __init__(self, arguments: Sequence[Any], real_layouts: Mapping[Value, Layout]) -> None:
         self._arguments, self._real_layouts = arguments, real_layouts
-        self._generator = torch.Generator().manual_seed(0)
+        self._random = np.random.default_rng(0)
 
     def computed(
         self, graph: Graph, node: Node, variants: Sequence[GraphVariant], everything: bool
@@ -72,7 +74,7 @@ class Samples:
         layout = self._real_layouts.get(value, value.whole.layout)
         flat = torch.empty(layout.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=layout.device)
         if layout.dtype.is_floating_point or layout.dtype.is_complex or layout.dtype == torch.bool:
-            noise = torch.rand(min(len(flat), _NOISE_BLOCK) or 1, generator=self._generator, device="cpu") * 0.8 + 0.1
+            noise = torch.from_numpy(self._noise(min(len(flat), _NOISE_BLOCK) or 1))
             block = (noise > 0.5 if layout.dtype == torch.bool else noise).to(layout.device, layout.dtype)
             whole = len(flat) - len(flat) % len(block)
             flat[:whole].view(-1, len(block)).copy_(block)
@@ -80,6 +82,10 @@ class Samples:
         else:
             flat.fill_(1)
         return flat.as_strided(layout.size, layout.stride)
+
+    def _noise(self, length: int) -> np.ndarray:
+        start = self._random.integers(_NOISE_BLOCK)
+        return _NOISE[start : start + length]
 
 
 def usual_variant(node: Node) -> GraphVariant:

@@ -1,16 +1,16 @@
-"""Times the variants of one op against each other."""
+"""Times the variants of one op against each other, in as few runs as will do."""
 
 import math
+import statistics
 from collections.abc import Callable, Mapping
 
 import torch
 
 from .._torch.device import hardware, is_out_of_memory
 
-_MOST_REPEATS = 5
-_LEAST_REPEATS = 2
-_ENOUGH_S = 0.06
-_CLOSE, _CLOSE_REPEATS = 1.35, 3  # variants this near the best are told apart by more runs
+_MOST_RUNS = 3
+_ENOUGH_S = 4e-3  # in a run this long, what a kernel sets up for a new shape hardly counts
+_SUSPECT = 4  # times the fastest variant's: such a run may have compiled a kernel, or been interrupted
 _EVICTS_ITSELF = 8  # an op that touches this many times the caches' size finds next to nothing there anyway
 
 
@@ -19,24 +19,28 @@ class Stopwatch:
         self._hardware = hardware(device)
         self._evictor: torch.Tensor | None = None  # reading it empties the caches
 
-    def times_s(self, steps: Mapping[int, Callable[[], object]], touched_bytes: int) -> dict[int, float]:
-        """The least of several runs, interleaved so that a slow spell hits all alike. A step may run out of memory."""
-        times: dict[int, list[float]] = {at: [] for at in steps}
-        for repeat in range(_MOST_REPEATS):
-            best = min((min(seen) for seen in times.values() if seen), default=0.0)
-            close = [at for at, seen in times.items() if not seen or min(seen) <= _CLOSE * best]
+    def times_s(
+        self, steps: Mapping[int, Callable[[], object]], touched_bytes: int, first_s: Mapping[int, float]
+    ) -> dict[int, float]:
+        """Each step has run once, which took `first_s` where that is known. A step may run out of memory.
+
+        Short steps run again, in turn, so that a slow spell hits all alike. A step of training gets its ops' usual
+        times and not their best, so the median counts.
+        """
+        most_s = _SUSPECT * min(first_s.values(), default=0)
+        times = {at: [first_s[at]] if _ENOUGH_S <= first_s.get(at, 0) <= most_s else [] for at in steps}
+        for _ in range(_MOST_RUNS):
             for at, seen in times.items():
-                wanted = 1 if at not in close else _CLOSE_REPEATS if len(close) > 1 else _LEAST_REPEATS
-                if repeat < wanted or sum(seen) < _ENOUGH_S:
-                    seen.append(self._cold_time_s(steps[at], touched_bytes))
-        return {at: min(seen) for at, seen in times.items() if min(seen) < math.inf}
+                if sum(seen) < _ENOUGH_S:
+                    seen.append(self._time_s(steps[at], touched_bytes))
+        return {at: statistics.median_low(seen) for at, seen in times.items() if max(seen) < math.inf}
 
     def release(self) -> None:
         self._evictor = None
 
-    def _cold_time_s(self, step: Callable[[], object], touched_bytes: int) -> float:
-        """In a real step, a large op does not find its tensors in the caches. One that leaves no room is timed warm."""
-        for evict in (True, False):
+    def _time_s(self, step: Callable[[], object], touched_bytes: int) -> float:
+        """On a GPU, a large op is timed with cold caches, as a step runs it. One that leaves no room is timed warm."""
+        for evict in (self._hardware.is_asynchronous, False):
             try:
                 if evict:
                     self._evict(touched_bytes)

@@ -1,6 +1,5 @@
 """One call of a model, captured at one shape, and the graphs and problems that come from it."""
 
-import threading
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -29,9 +28,6 @@ from .outline import same_model
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 """The args and kwargs that a model is called with."""
 
-# Profiles taken side by side would spoil each other, and they borrow the global generator.
-one_at_a_time = threading.RLock()
-
 
 def input_specs(call: Call) -> tuple[InputSpec, ...]:
     return tuple(
@@ -46,7 +42,7 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
     return (tensor.numel(),) if tensor.is_nested else tuple(tensor.shape)
 
 
-def _copied(graph: Graph, names: Collection[str] | None = None) -> set[Value]:
+def copied_buffers(graph: Graph, names: Collection[str] | None = None) -> set[Value]:
     """The buffers that are copied if the ops of these names, or else all, run during backward."""
     nodes = (node for node in graph.nodes if node.kind != "backward" and (names is None or node.name in names))
     return {value for node in nodes for value in node.variants[0].reads if value.source in graph.copied}
@@ -102,19 +98,19 @@ class CapturedCall:
 
     @cached_property
     def profiler(self) -> Profiler:
-        return Profiler(self.graph.device, self.arguments)
+        identity = disk_cache.digest(self.graph.fingerprint, self.weights_digest, repr(self.inputs))
+        return Profiler(self.graph.device, self.arguments, identity)
 
     @cached_property
     def eager_problem(self) -> Problem:
         """Eager's ops alone, with the sizes that the allocator usually counts."""
         return self._timed(self.graph, estimate=True)
 
-    def _timed(self, graph: Graph, estimate: bool = False) -> Problem:
-        with one_at_a_time:
-            try:
-                return build_problem(graph, self.name, self.profiler, estimate=estimate, copied=_copied(graph))
-            finally:
-                self.profiler.tidy()
+    def _timed(self, graph: Graph, estimate: bool = False, spare_bytes: float = 0) -> Problem:
+        try:
+            return build_problem(graph, self.name, self.profiler, None, estimate, copied_buffers(graph), spare_bytes)
+        finally:
+            self.profiler.tidy()
 
     def rewritten(self, rewrites: Rewrites) -> Graph:
         """The graph with these rewrites, and its variants."""
@@ -137,7 +133,7 @@ class CapturedCall:
         return twin
 
     def copy_bytes(self) -> int:
-        return sum(self.profiler.rounding.most(value.nbytes) for value in _copied(self.rewritten({})))
+        return sum(self.profiler.rounding.most(value.nbytes) for value in copied_buffers(self.rewritten({})))
 
     def without_copies(self) -> "CapturedCall":
         return replace(self, may_copy=False, _graphs={}, _problems={})
@@ -148,14 +144,14 @@ class CapturedCall:
         weights = {at for at, item in own.items() if isinstance(item, torch.nn.Parameter)}
         return weights, {at for at, item in own.items() if torch.is_tensor(item) and not item.requires_grad} - weights
 
-    def problem(self, rewrites: Rewrites) -> Problem:
-        key = disk_cache.digest(dict(rewrites))
-        with one_at_a_time:
-            if key not in self._problems:
-                problem = self._timed(self.rewritten(rewrites))
-                if self.profiler.rounding.slack:
-                    problem = replace(problem, eager_peak_bytes=eager_cost(self.eager_problem).peak_bytes)
-                self._problems[key] = problem
+    def problem(self, rewrites: Rewrites, spare_bytes: float = 0) -> Problem:
+        """With `spare_bytes`, it lacks variants that only a tight budget needs: see `build_problem`."""
+        key = disk_cache.digest(dict(rewrites), float(spare_bytes))
+        if key not in self._problems:
+            problem = self._timed(self.rewritten(rewrites), spare_bytes=spare_bytes)
+            if self.profiler.rounding.slack:
+                problem = replace(problem, eager_peak_bytes=eager_cost(self.eager_problem).peak_bytes)
+            self._problems[key] = problem
         return self._problems[key]
 
     def has_graph_of(self, schedule: Schedule) -> bool:
@@ -174,13 +170,12 @@ class CapturedCall:
 
     def problem_of(self, schedule: Schedule) -> Problem:
         """Just the schedule's own variants, at these sizes, without times."""
-        with one_at_a_time:
-            graph, steps = self.rewritten(schedule.rewrites), set().union(*schedule.step_lists)
-            pairs = (
-                pair for each in schedule.step_lists for pair in dropwhile(lambda s: s[0] != graph.boundary.name, each)
-            )
-            copied = _copied(graph, {name for name, _ in pairs})
-            return build_problem(graph, self.name, self.profiler, only=steps, copied=copied)
+        graph, steps = self.rewritten(schedule.rewrites), set().union(*schedule.step_lists)
+        pairs = (
+            pair for each in schedule.step_lists for pair in dropwhile(lambda s: s[0] != graph.boundary.name, each)
+        )
+        copied = copied_buffers(graph, {name for name, _ in pairs})
+        return build_problem(graph, self.name, self.profiler, only=steps, copied=copied)
 
     def conforming(self, schedule: Schedule) -> list[Step]:
         """Of a schedule that has been measured, the steps whose outputs come as the trace has them."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from .._core.progress import progress_bar
+from .._core.progress import phase
 from .._graph import Graph, GraphVariant, Node, Value
 from .._measure.profile import Profiler
 from .._rewrites import LAYOUT, LOSS_HEAD, Rewrites, layout, loss_head, rewrite
@@ -60,12 +60,17 @@ def _channels_last(graph: Graph, profiler: Profiler, without: Collection[str]) -
     gain_s = dict.fromkeys(names, 0.0)
     total_s = 0.0
     compared = [name for name in names if all(name in nodes for nodes in both) and _may_differ(both[0][name])]
-    with progress_bar("Comparing layouts", len(compared), "ops") as bar:
+    with phase("Comparing layouts", len(compared), "ops") as shown:
         for name in compared:
-            groups = [[v for v in nodes[name].variants if v.family in families and not v.frugal] for nodes in both]
+            groups = [
+                [v for v in nodes[name].variants if v.family in families and not (v.frugal or v.spare)]
+                for nodes in both
+            ]
+            # Every step needs eager's own convolutions measured. Their other algorithms wait until that layout has won.
+            groups[0] = [v for v in groups[0] if v.family != "convolution"]
             plain, last = _best_s(profiler, either, both[0][name], groups) if all(groups) else (0.0, 0.0)
             gain_s[name], total_s = plain - last * (1 + _LAYOUT_WIN), total_s + plain
-            bar.update()
+            shown.update()
 
     rates: dict[int, float] = {}
 

@@ -15,6 +15,7 @@ from .._rewrites import LOSS_HEAD, Rewrites
 from .captured import CapturedCall
 
 _LEAST_ROOM_BYTES = 2**24
+_SPARE_SHARE = 1 / 32  # of the budget
 _OVER_THE_LEAST = 2  # times what no schedule can go below: room for larger slices, which are faster
 
 
@@ -32,13 +33,20 @@ def limited_room(captured: CapturedCall, lean: Rewrites, budget: Budget) -> Iter
         captured.profiler.room_bytes = math.inf
 
 
-def eager_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
+def spare_bytes(captured: CapturedCall, budget: Budget, reserve_bytes: int) -> float:
+    """A workspace that is no burden on this budget. If eager's step fits with room to spare, any is."""
+    eager_bytes = _tensors_peak_bytes(captured.graph)
+    given = 0 if budget.kind == "low" else max((budget.in_bytes(eager_bytes) or 0) - reserve_bytes, 0)
+    return math.inf if given >= eager_bytes + largest_op_bytes(captured.graph) else given * _SPARE_SHARE
+
+
+def eager_problem(captured: CapturedCall, rewritten: Problem) -> Problem:
     """Eager's ops that had no room to be measured share the time of the sliced head, which does the same work."""
     problem = captured.eager_problem
     unmeasured = {n.name for n in captured.graph.nodes if least_bytes(n.variants[0]) > captured.profiler.room_bytes}
     if not unmeasured:
         return problem
-    head = (op for op in captured.problem(rewrites).ops if op.variants[0].family == LOSS_HEAD)
+    head = (op for op in rewritten.ops if op.variants[0].family == LOSS_HEAD)
     each_s = sum(min(variant.time for variant in op.variants) for op in head) / len(unmeasured)
     ops = (
         replace(op, variants=tuple(replace(v, time=each_s) for v in op.variants)) if op.name in unmeasured else op

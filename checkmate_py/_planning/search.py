@@ -14,13 +14,13 @@ from .._core.solution import Solution
 from .._graph import Graph
 from .._measure.profile import CannotMeasure
 from .._rewrites import FOLD, LAYOUT, LOSS_HEAD, Rewrites
-from .._solvers import Settings, could_fit, eager_cost, keep_variants, solve_with
+from .._solvers import Settings, could_fit, eager_cost, keep_variants, one_time_limit, solve_with
 from .._torch.device import hardware
-from .captured import CapturedCall, one_at_a_time
+from .captured import CapturedCall
 from .options import Options as Options  # models that version 1 saved name it here
 from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
-from .room import eager_problem, largest_op_bytes, limited_room
+from .room import eager_problem, largest_op_bytes, limited_room, spare_bytes
 
 log = logging.getLogger("checkmate_py")
 
@@ -70,8 +70,14 @@ class Found:
 
 
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
-    """If an op raises, the fewest rewrites are left out with which none does."""
+    """All the solves that this takes share one time limit."""
     names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
+    with one_time_limit(options.settings):
+        return _without_failures(captured, options, names)
+
+
+def _without_failures(captured: CapturedCall, options: Options, names: tuple[str, ...]) -> Schedule:
+    """If an op raises, the fewest rewrites are left out with which none does."""
     failures: list[CannotMeasure] = []
     for left_out in (each for count in range(len(names) + 1) for each in combinations(names, count)):
         without = (*options.settings.without, *left_out)
@@ -89,13 +95,14 @@ def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
 
 
 def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites], lean: Rewrites) -> Schedule:
-    first = (fast_sets or [lean])[0]
-    captured.problem(first)  # before eager's problem, so that eager's variants are timed beside the others
+    spare = spare_bytes(captured, options.budget, options.reserve_bytes)
+    # This comes before eager's problem, so that eager's variants are timed beside the others.
+    first = captured.problem(fast_sets[0], spare) if fast_sets else captured.problem(lean)
     eager, reserve = Eager.of_problem(eager_problem(captured, first)), options.reserve_bytes
     low = options.budget.kind == "low"
     total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
-    found = _search(captured, fast_sets, lean, budget, options.settings)
+    found = _search(captured, fast_sets, lean, budget, options.settings, spare)
     for fewer in (
         {name: lean[name] for name in names} for count in range(len(lean)) for names in combinations(lean, count)
     ):
@@ -135,10 +142,12 @@ def _lean_rewrites(captured: CapturedCall, options: Options, without: Collection
 
 
 def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str]) -> list[Rewrites]:
-    if not _takes_rewrites(captured, options) or options.budget.kind == "min":
+    if options.settings.solver != "auto" or options.budget.kind == "min":
         return []
+    if captured.exact:
+        return [{}]
     graph, base = _base(captured, without)
-    with one_at_a_time:
+    with captured.profiler.measuring():
         fast = fast_rewrites(graph, captured.profiler, without)
     has_room = largest_op_bytes(graph) <= captured.profiler.room_bytes
     return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room]
@@ -151,7 +160,7 @@ def _low_bytes(problem: Problem, settings: Settings) -> int:
     return -(-sum(solve_with(problem, Budget("min"), each).budget_bytes for each in both) // 2)
 
 
-def safe_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
+def safe_problem(captured: CapturedCall, rewrites: Rewrites, spare: float = 0) -> Problem:
     """Without the variants that divide by a norm's scale."""
     undoing = {
         (node.name, variant.name)
@@ -160,25 +169,25 @@ def safe_problem(captured: CapturedCall, rewrites: Rewrites) -> Problem:
         if variant.undoes
     }
     return keep_variants(
-        captured.problem(rewrites), lambda op: [v for v in op.variants if (op.name, v.name) not in undoing]
+        captured.problem(rewrites, spare), lambda op: [v for v in op.variants if (op.name, v.name) not in undoing]
     )
 
 
 def _search(
-    captured: CapturedCall, fast_sets: list[Rewrites], lean: Rewrites, budget: Budget, settings: Settings
-) -> Found | BudgetTooSmall:
-    """The best of `fast_sets` or, if none of them fits, `lean`."""
-    fast_sets = [rewrites for rewrites in fast_sets if could_fit(captured.problem(rewrites), int(budget.amount))]
-    if fast_sets and eager_cost(captured.problem(fast_sets[0])).peak_bytes <= budget.amount:
+    captured: CapturedCall, fast_sets: list[Rewrites], lean: Rewrites, budget: Budget, settings: Settings,
+    spare: float = 0,
+) -> Found | BudgetTooSmall:  # fmt: skip
+    """The best of `fast_sets` or, if none of them fits, `lean` with all its variants."""
+    fast_sets = [each for each in fast_sets if could_fit(captured.problem(each, spare), int(budget.amount))]
+    if fast_sets and eager_cost(captured.problem(fast_sets[0], spare)).peak_bytes <= budget.amount:
         del fast_sets[1:]
     found, refusal = [], None
     for rewrites in fast_sets:
         try:
-            found.append(
-                _solve(captured, rewrites, budget, replace(settings, time_limit=settings.time_limit / len(fast_sets)))
-            )
+            found.append(_solve(captured, rewrites, budget, _share(settings, 1 / len(fast_sets)), spare))
         except BudgetTooSmall as error:
-            refusal = error if rewrites == lean else refusal
+            is_last_resort = rewrites == lean and captured.problem(lean, spare) == captured.problem(lean)
+            refusal = error if is_last_resort else refusal
     if found:
         return min(found, key=lambda one: one.solution.time)
     try:
@@ -187,23 +196,24 @@ def _search(
         return error
 
 
-def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings: Settings) -> Found:
+def _share(settings: Settings, share: float) -> Settings:
+    return replace(settings, time_limit=settings.time_limit * share)
+
+
+def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings: Settings, spare: float = 0) -> Found:
     """First without the variants that divide by a scale. That schedule is the way out when a scale is near zero.
 
     On a GPU it is the only one, because the host would have to wait for a look at the scales.
     """
-    whole, problem = captured.problem(rewrites), safe_problem(captured, rewrites)
+    whole, problem = captured.problem(rewrites, spare), safe_problem(captured, rewrites, spare)
     if FOLD in rewrites and (plain := _without_recomputation(problem, budget, settings)):
         return Found(rewrites, problem, plain)
     on_gpu = hardware(captured.graph.device).is_asynchronous
     if on_gpu or whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
         return Found(rewrites, problem, solve_with(problem, budget, settings))
-    first, second = (
-        replace(settings, time_limit=settings.time_limit * s) for s in (1 - _UNDOING_SHARE, _UNDOING_SHARE)
-    )
-    safe = solve_with(problem, budget, first)
+    safe = solve_with(problem, budget, _share(settings, 1 - _UNDOING_SHARE))
     if len(safe.steps) > len(dict(safe.steps)):
-        better = solve_with(whole, Budget("bytes", safe.budget_bytes), second, start=safe.steps)
+        better = solve_with(whole, Budget("bytes", safe.budget_bytes), _share(settings, _UNDOING_SHARE), safe.steps)
         if {(op.name, v.name) for op in problem.ops for v in op.variants}.issuperset(better.steps):
             return Found(rewrites, whole, better)
         if better.time < safe.time * (1 - _UNDOING_GAIN):
@@ -215,7 +225,7 @@ def _without_recomputation(problem: Problem, budget: Budget, settings: Settings)
     """Folding often makes room enough. It is taken if no schedule could be faster by more than timing noise."""
     if budget.kind != "bytes" or "recompute" in settings.without:
         return None
-    quick = replace(settings, time_limit=settings.time_limit * _PLAIN_SHARE, without=(*settings.without, "recompute"))
+    quick = replace(_share(settings, _PLAIN_SHARE), without=(*settings.without, "recompute"))
     with contextlib.suppress(BudgetTooSmall):
         solution = solve_with(problem, budget, quick)
         return solution if solution.gap <= _PLAIN_GAP else None

@@ -123,7 +123,7 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
     twins: dict[Value, Value] = {}
     makers: dict[Value, Node] = {}
     made: set[Value] = set()
-    tied = _tied(graph)
+    tied, gradients = _tied(graph), {gradient.ref.value for gradient in graph.gradients}
 
     def twin_of(value: Value) -> Value:
         name = f"{value.name or f'input_{len(twins)}'}.last"
@@ -137,6 +137,7 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
             made.add(wanted)
 
     for node in graph.nodes:
+        outputs = node.variants[0].outputs
         if tied.get(node.name, node.name) in sites and _is_flexible(node):
             reads, makes = _images(node)
             olds = {old for old, new in node.variants[0].updates if old and new in makes}
@@ -149,9 +150,8 @@ def apply(graph: Graph, sites: Collection[str]) -> Graph:
         nodes.append(node)
         made.update(node.variants[0].outputs)
         makers.update(dict.fromkeys(node.variants[0].outputs, node))
-        for value in (gradient.ref.value for gradient in graph.gradients):
-            if value in twins and twins[value] in made:
-                provide(value, twins[value], node)
+        for value in (value for value in outputs if value in gradients and value in twins):
+            provide(value, twins[value], node)
     return replace(graph, nodes=nodes)
 
 
@@ -183,6 +183,7 @@ def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Valu
     `gain_s` has what each flexible node would save. The source's side of the cut keeps eager's layout.
     """
     users: dict[Value, set[str]] = defaultdict(set)
+    gradients = {gradient.ref.value for gradient in graph.gradients}
     network = nx.DiGraph()
     network.add_nodes_from(["eager", "last"])
     for node in graph.nodes:
@@ -190,7 +191,7 @@ def best_sites(graph: Graph, gain_s: Mapping[str, float], copy_s: Callable[[Valu
         relaid = {ref.value for ref in reads} | makes | {old for old, new in node.variants[0].updates if new in makes}
         for value in (*node.variants[0].reads, *node.variants[0].outputs):
             users[value].add(node.name if value in relaid else "eager")
-            if value.source is not None or value in (gradient.ref.value for gradient in graph.gradients):
+            if value.source is not None or value in gradients:
                 users[value].add("eager")
     for name, gain in gain_s.items():
         network.add_edge(*((name, "last") if gain > 0 else ("eager", name)), capacity=round(abs(gain) * 1e9))

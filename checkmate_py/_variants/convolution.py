@@ -121,9 +121,8 @@ def convolution_input_gradient(node: Node, context: Context) -> Iterator[GraphVa
     yield GraphVariant("shape-only", vendor.input_gradient, (grad, x.layout, weight, how), returns=(output,))
     mirrors = set(how.stride) == {1} and not how.transposed and min(how.opposite(weight.layout.size)) >= 0
     if mirrors and _is_usual(x.layout, grad.layout, weight.layout):
-        yield GraphVariant(
-            "as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,), exact=False
-        )
+        mirrored = GraphVariant("as-forward", vendor.input_gradient_as_forward, (grad, weight, how), returns=(output,))
+        yield replace(mirrored, exact=False, spare=set(weight.layout.size[2:]) == {1})
     out = output.whole
     for variant in _algorithms(_INPUT, (grad, weight, out), out.layout, grad.layout, weight.layout, how):
         yield replace(variant, updates=((None, output),))

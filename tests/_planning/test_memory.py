@@ -44,7 +44,7 @@ def test_the_prediction_is_just_above_the_measured_peak(name, device):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_with_room_for_everything_recomputes_nothing(name, device, empty_cache, monkeypatch):
     """An op's time is made to follow its size. A lucky timing of an in-place variant could pay for a recomputation."""
-    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
+    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes, __: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
     net, x = MODELS[name]()
     model, x = Scored(net).to(device), x.to(device)
     assert cm.plan(model, x, budget=2 * peak_of(model, x), time_limit=QUICK).recomputed == 0
