@@ -12,6 +12,8 @@ import torch
 from torch import fx, nn
 
 from .._core.errors import CannotTrace, CheckmateError
+from .._core.garbage import only_young_collections
+from .._core.progress import phase
 from .._torch import private, private_autograd, private_dynamo
 from .._torch.flags import kernel_flags
 from .layer_drop import NeverBelowZero
@@ -61,6 +63,7 @@ class _Running(NamedTuple):
     runner: Runner
     modes: list[Any]
     end_tracing: Callable[[], None]
+    begin_tracing: Callable[[], None]
     inspector: Inspector
 
 
@@ -71,6 +74,7 @@ class _Stopped(Exception):
 @torch.compiler.assume_constant_result
 def _start(flags: str, guesses: str) -> bool:
     """Runs as Dynamo starts to trace, which makes it guard both arguments. It does not notice the flags by itself."""
+    _thread.calls[-1].begin_tracing()
     start_guessing(guesses)
     return True
 
@@ -125,18 +129,24 @@ class Capture:
             self.weigh(Doubt(f"it must be exact, and {trace.inexact}"))
 
     def _call_once(self, runner: Runner, arguments: tuple[Any, ...]) -> Any:
-        calls, is_traced = _thread.__dict__.setdefault("calls", []), list[bool]()
-        with private.modes_set_aside() as modes, contextlib.ExitStack() as tracing:
+        calls, has_begun, is_traced = _thread.__dict__.setdefault("calls", []), list[bool](), list[bool]()
+        with private.modes_set_aside() as modes, contextlib.ExitStack() as whole, contextlib.ExitStack() as tracing:
             tracing.enter_context(private.dynamo_settings())
             tracing.enter_context(private_dynamo.listening(self._inspector.around))
             if private_autograd.outer_saving_hooks() is not None:
                 tracing.enter_context(private_autograd.without_saving_hooks())
 
+            def begin_tracing() -> None:
+                if not has_begun:  # Dynamo may start over
+                    has_begun.append(True)
+                    whole.enter_context(only_young_collections())
+                    tracing.enter_context(phase("Tracing"))
+
             def end_tracing() -> None:
                 is_traced.append(True)
                 tracing.close()
 
-            calls.append(_Running(runner, modes, end_tracing, self._inspector))
+            calls.append(_Running(runner, modes, end_tracing, begin_tracing, self._inspector))
             try:
                 result, was_traced = self._try(arguments)
             except Exception as error:  # not all that stops Dynamo comes as one of its own errors
@@ -230,7 +240,7 @@ def _running(trace: Trace) -> Callable[..., Sequence[Any]]:
     checker = Checker(trace) if trace.questions else None
 
     def run(*arguments: Any) -> Sequence[Any]:
-        runner, modes, end_tracing, _ = _thread.calls[-1]
+        runner, modes, end_tracing, *_ = _thread.calls[-1]
         end_tracing()
         if checker:
             checker.check(arguments)

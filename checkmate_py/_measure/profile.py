@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.core import event
 
-from .. import _rewrites, _variants
+from .. import _kernels, _rewrites, _variants
 from .._core import disk_cache
 from .._core.errors import CannotTrace
 from .._core.version import __version__
@@ -38,11 +39,12 @@ log = logging.getLogger("checkmate_py")
 CLEAR_WIN = 0.05  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
+_LONG_S = 0.1  # beside this, setting up a library is next to nothing
 
 # Profiles taken side by side would spoil each other, and they borrow the global generator.
 one_at_a_time = threading.RLock()
 
-_has_started: set[tuple[Any, ...]] = set()  # the kernels that have run in this process
+_has_started: set[Any] = set()  # the functions that have run in this process
 
 _Outcome = Measurement | Exception | None
 
@@ -284,25 +286,24 @@ class Profiler:
             self._hardware.before_first_use(variant.function, (variant.function, variant.name))
             return self._hardware.requests(run, self.rounding)
 
-        seen = [requests()]
+        with event.install_recorder("numba:compiler_lock") as compiling:
+            seen = [requests()]
         if has_backward and self._hardware.is_asynchronous:
             seen.append(self._hardware.on_backward_thread(requests))
         least, most = (
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
-        is_usual = not (_may_start_up(variant) or self._hardware.is_asynchronous)
+        is_usual = not (self._hardware.is_asynchronous or compiling.buffer or _may_have_started_up(variant, taken_s[0]))
         return Measurement(least, most, taken_s[0] if is_usual else None, surprises, not any(fixed))
 
 
-def _may_start_up(variant: GraphVariant) -> bool:
-    """Whether this run may have compiled or loaded a kernel. An op from outside PyTorch may do so at every shape."""
-    function = variant.function
+def _may_have_started_up(variant: GraphVariant, taken_s: float) -> bool:
+    """A library sets itself up at its first call. An op from outside PyTorch may compile a kernel at every shape."""
+    function, is_new = variant.function, variant.function not in _has_started
     if isinstance(function, private.OpOverload) and function.namespace != "aten":
         return True
-    kernel = function, variant.name, *((ref.layout.dtype, ref.layout.stride[-1:] == (1,)) for ref in variant.refs[:1])
-    is_new = kernel not in _has_started
-    _has_started.add(kernel)
-    return is_new
+    _has_started.add(function)
+    return is_new and taken_s < _LONG_S
 
 
 def least_bytes(variant: GraphVariant) -> int:
@@ -344,6 +345,8 @@ def machine(device: torch.device) -> list[Any]:
 @cache
 def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
-    files = [Path(inspect.getfile(part)) for part in (runtime, Samples, Stopwatch, Profiler, worst_cases)]
-    files += [file for package in (_variants, _rewrites) for file in sorted(Path(*package.__path__).glob("*.py"))]
+    files = [Path(inspect.getfile(part)) for part in (runtime, Measurement, Samples, Stopwatch, Profiler, worst_cases)]
+    files += [
+        file for package in (_kernels, _variants, _rewrites) for file in sorted(Path(*package.__path__).glob("*.py"))
+    ]
     return hashlib.sha256(b"".join([__version__.encode(), *(file.read_bytes() for file in files)])).hexdigest()

@@ -37,8 +37,7 @@ class Samples:
         self, graph: Graph, node: Node, variants: Sequence[GraphVariant], everything: bool
     ) -> dict[Value, Tensor]:
         """What the variants read that cannot be made up or, with `everything`, all that they read."""
-        read = {value for variant in variants for value in variant.operands if value.source is None}
-        wanted = read if everything else set() if _takes_any(node) else {v for v in read if v.is_discrete}
+        wanted = _wanted(node, variants, everything)
         makers = _makers(graph, wanted, everything) if wanted else []
         last_read = {value: at for at, variant in enumerate(makers) for value in variant.reads}
         known: dict[Value, Tensor] = {}
@@ -86,6 +85,17 @@ class Samples:
     def _noise(self, length: int) -> np.ndarray:
         start = self._random.integers(_NOISE_BLOCK)
         return _NOISE[start : start + length]
+
+
+def makers_for(graph: Graph, node: Node, variants: Sequence[GraphVariant]) -> list[GraphVariant]:
+    """The variants that run, in this order, to make what these read and what cannot be made up."""
+    wanted = _wanted(node, variants, everything=False)
+    return _makers(graph, wanted, everything=False) if wanted else []
+
+
+def _wanted(node: Node, variants: Sequence[GraphVariant], everything: bool) -> set[Value]:
+    read = {value for variant in variants for value in variant.operands if value.source is None}
+    return read if everything else set() if _takes_any(node) else {value for value in read if value.is_discrete}
 
 
 def usual_variant(node: Node) -> GraphVariant:

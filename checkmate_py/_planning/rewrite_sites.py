@@ -20,8 +20,11 @@ def lean_rewrites(graph: Graph, without: Collection[str]) -> Rewrites:
     return {LOSS_HEAD: sites} if sites else {}
 
 
-def fast_rewrites(graph: Graph, profiler: Profiler, without: Collection[str]) -> list[Rewrites]:
-    """The rewrites that are fastest with ample memory. If the lean ones cost time, a second set adds them."""
+def fast_rewrites(graph: Graph, profiler: Profiler, without: Collection[str], slack_s: float = 0) -> list[Rewrites]:
+    """The rewrites that are fastest with ample memory.
+
+    If the lean ones cost more than `slack_s`, a second set adds them.
+    """
     lean = lean_rewrites(graph, without)
     sites = [] if LAYOUT in without else _channels_last(graph, profiler, without)
     fast: Rewrites = {LAYOUT: sites} if sites else {}
@@ -32,7 +35,7 @@ def fast_rewrites(graph: Graph, profiler: Profiler, without: Collection[str]) ->
     before, after = (
         sum(_best_s(profiler, g, n, [n.variants])[0] for n in g.nodes if n not in same) for g, same in pairs
     )
-    return [{**lean, **fast}] if after <= before else [fast, {**lean, **fast}]
+    return [{**lean, **fast}] if after <= before + slack_s else [fast, {**lean, **fast}]
 
 
 def _best_s(profiler: Profiler, graph: Graph, node: Node, groups: list[list[GraphVariant]]) -> list[float]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import combinations
 
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall
+from .._core.garbage import only_young_collections
 from .._core.problem import Problem, Step
 from .._core.schedule import Schedule
 from .._core.solution import Solution
@@ -26,6 +28,7 @@ log = logging.getLogger("checkmate_py")
 
 _HEAVY_SHARE = 1 / 8
 _HURRIED_S = 0.01
+_LEAN_SLACK = 0.03  # of a step. A tight budget wins that back, so without a time limit no second set is solved for it
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
 _UNDOING_SHARE = 0.2  # of the time limit
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
@@ -72,7 +75,7 @@ class Found:
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     """All the solves that this takes share one time limit."""
     names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
-    with one_time_limit(options.settings):
+    with one_time_limit(options.settings), only_young_collections():
         return _without_failures(captured, options, names)
 
 
@@ -84,7 +87,7 @@ def _without_failures(captured: CapturedCall, options: Options, names: tuple[str
         lean = _lean_rewrites(captured, options, without)
         try:
             with limited_room(captured, lean, options.budget):
-                schedule = _schedule(captured, options, _fast_sets(captured, options, without), lean)
+                schedule = _schedule(captured, options, _fast_sets(captured, options, without, lean), lean)
         except CannotMeasure as failure:
             failures.append(failure)
             continue
@@ -141,14 +144,17 @@ def _lean_rewrites(captured: CapturedCall, options: Options, without: Collection
     return {**base, **lean_rewrites(graph, without)} if _takes_rewrites(captured, options) else {}
 
 
-def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str]) -> list[Rewrites]:
+def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str], lean: Rewrites) -> list[Rewrites]:
     if options.settings.solver != "auto" or options.budget.kind == "min":
         return []
     if captured.exact:
         return [{}]
     graph, base = _base(captured, without)
+    is_tight = spare_bytes(captured, options.budget, options.reserve_bytes) < math.inf
+    is_hurried = LOSS_HEAD in lean and is_tight and not options.settings.is_patient
+    slack_s = _LEAN_SLACK * eager_cost(captured.eager_problem).time if is_hurried else 0
     with captured.profiler.measuring():
-        fast = fast_rewrites(graph, captured.profiler, without)
+        fast = fast_rewrites(graph, captured.profiler, without, slack_s)
     has_room = largest_op_bytes(graph) <= captured.profiler.room_bytes
     return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room]
 
@@ -212,13 +218,30 @@ def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings:
     if on_gpu or whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
         return Found(rewrites, problem, solve_with(problem, budget, settings))
     safe = solve_with(problem, budget, _share(settings, 1 - _UNDOING_SHARE))
-    if len(safe.steps) > len(dict(safe.steps)):
+    if _may_pay_to_undo(captured.rewritten(rewrites), problem, safe, settings):
         better = solve_with(whole, Budget("bytes", safe.budget_bytes), _share(settings, _UNDOING_SHARE), safe.steps)
         if {(op.name, v.name) for op in problem.ops for v in op.variants}.issuperset(better.steps):
             return Found(rewrites, whole, better)
         if better.time < safe.time * (1 - _UNDOING_GAIN):
             return Found(rewrites, whole, better, safe.steps)
     return Found(rewrites, problem, safe)
+
+
+def _may_pay_to_undo(graph: Graph, problem: Problem, safe: Solution, settings: Settings) -> bool:
+    """Without a time limit, the norms' inputs must be worth enough, at what `safe` pays for each byte that it saves."""
+    repeats = len(safe.steps) > len(dict(safe.steps))
+    if settings.is_patient or not repeats:
+        return repeats
+    unread = {
+        value
+        for node in graph.nodes
+        for variant in node.variants
+        if variant.undoes
+        for value in set(node.variants[0].inputs) - set(variant.inputs)
+    }
+    least_s = sum(min(variant.time for variant in op.variants) for op in problem.ops if not op.optional)
+    saved_bytes = max(eager_cost(problem).peak_bytes - safe.peak_bytes, 1)
+    return sum(value.nbytes for value in unread) / saved_bytes * (safe.time - least_s) > _UNDOING_GAIN * safe.time
 
 
 def _without_recomputation(problem: Problem, budget: Budget, settings: Settings) -> Solution | None:
