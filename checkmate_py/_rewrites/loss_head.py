@@ -61,7 +61,8 @@ def slice_bytes(variant: GraphVariant) -> int:
     if variant.function is not row_slices.run:
         return 0
     recipe, count = variant.args[:2]
-    return int(recipe.row_bytes * -(-recipe.rows // count))
+    nbytes: int = recipe.row_bytes * -(-recipe.rows // count)
+    return nbytes
 
 
 def _hidden(region: Region) -> Ref:
