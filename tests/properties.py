@@ -109,3 +109,42 @@ def check_seed(seed):
             got[name], tensor, rtol=0, atol=allowed.get(name, 0), equal_nan=True, msg=f"{name}: {{}}".format
         )
     return case.options["capture"], capture
+
+
+def check_releases(seed):
+    """In the least memory, a pass frees each gradient as it goes, and reads no weight that a hook has stepped."""
+    case = make_case(seed)
+    (x, mask), capture = case.batches[0], case.options["capture"]
+    options = {"capture": capture, "exact": True, "optimizer": "sgd", **EFFORT[capture]}
+
+    def autocast():
+        return torch.autocast("cpu", enabled=case.autocast)
+
+    def descend(weight):
+        weight.detach().sub_(weight.grad, alpha=1e-3)
+
+    def train(model):
+        def step():
+            with autocast():
+                loss = model(x, mask)
+            loss.backward()
+            x.grad = None
+
+        torch.manual_seed(1)
+        step()
+        peak_bytes = memory_of(step)[0]
+        for weight in (weight for weight in model.parameters() if weight.requires_grad and capture != "live"):
+            weight.register_post_accumulate_grad_hook(descend)
+        step()
+        return peak_bytes, [(weight, weight.grad) for weight in model.parameters()]
+
+    ours = copy.deepcopy(case.model)
+    with drawn_times(seed), autocast():
+        with pytest.raises(cm.BudgetTooSmall) as refusal:
+            cm.plan(ours, (x, mask), memory=1, **options)
+        smallest = refusal.value.smallest
+        del refusal
+        schedule = cm.plan(ours, (x, mask), memory=smallest, **options)
+    peak_bytes, got = train(cm.optimize(ours, schedule=schedule))
+    assert peak_bytes <= schedule.budget_bytes
+    torch.testing.assert_close(got, train(copy.deepcopy(case.model))[1], rtol=0, atol=0, equal_nan=True)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from properties import check_seed
+from properties import check_releases, check_seed
 from random_models import make_case
 
 from checkmate_py._graph import runtime
@@ -16,6 +16,12 @@ from checkmate_py._measure.profile import Measurement, Profiler
 def test_a_random_model_trains_as_eager_within_its_budget(seed):
     asked, used = check_seed(seed)
     assert used == {"auto": "trace", "live": "live"}[asked]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_model_releases_its_gradients_in_time(seed):
+    check_releases(seed)
 
 
 def first_traced_seed(exact):

@@ -42,8 +42,9 @@ class AutomaticEngine:
         return self._latest.listings() if self._latest else []
 
     def forget(self) -> None:
-        for engine in filter(None, (self._traced, self._live)):
-            engine.forget()
+        for engine in (self._traced, self._live):
+            if engine:
+                engine.forget()
 
     def release(self) -> None:
         if self._traced:

@@ -23,13 +23,13 @@ class Largest:
         self.planned: set[Any] = set()  # the modes for which it has been
 
     def like(self, call: Call) -> Call:
-        """On the devices of a real call. Of that call's kwargs, it takes the settings that it does not have."""
+        """On the devices of a real call. Of that call's kwargs, it takes the settings and scalars that it lacks."""
         paths = {path: leaf.device for path, leaf in _tensors(call)}
         usual = next((d for d in (*paths.values(), *self._devices) if d.type != "cpu"), torch.device("cpu"))
         leaves, structure = private.tree_flatten_with_path(self.call)
         moved = [_moved(leaf, paths.get(path, usual)) if isinstance(leaf, Tensor) else leaf for path, leaf in leaves]
         args, kwargs = structure.unflatten(moved)
-        settings = {name: value for name, value in call[1].items() if not _tensors(value)}
+        settings = {name: value for name, value in call[1].items() if not any(t.ndim for _, t in _tensors(value))}
         return args, settings | kwargs
 
 

@@ -131,7 +131,7 @@ class Account:
         )  # fmt: skip
         is_second_call = any(each.caller is self._caller for each in waiting)
         # Autograd sums the gradients of a model's waiting passes before it adds them to `.grad`.
-        summed_bytes = sum(own_bytes(weight, device) for weight, _ in census.trained) if is_second_call else 0
+        summed_bytes = census.trained_bytes if is_second_call else 0
         return Allowance(
             total, is_whole, self._optimizers.is_assumed, margin_for,
             present_bytes=own.present_bytes + foreign.staying_bytes,

@@ -69,6 +69,7 @@ class Census:
     trained: list[tuple[Tensor, int]]
     foreign: list[tuple[Tensor, int]]
     has_bucket_views: bool
+    trained_bytes: int
 
     @property
     def held_bytes(self) -> int:
@@ -103,7 +104,7 @@ class Census:
         return Census(
             sum(parameters.values()), buffer_bytes, sum(state.values()),
             optimizers.counted.cost([*weights, *others], device), with_sizes(weights), with_sizes([*others]),
-            not own.isdisjoint(in_buckets),
+            not own.isdisjoint(in_buckets), sum(own_bytes(w, device) for w in weights if w.requires_grad),
         )  # fmt: skip
 
 

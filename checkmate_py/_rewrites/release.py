@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from .._graph import Gradient, Graph, GraphVariant, Node, Value
+from .._graph import Gradient, Graph, GraphVariant, Kind, Node, Value
 
 _GROUPS = 32  # each costs the host about as much as ten ops, and with fewer, more gradients wait for their group
 
@@ -30,7 +30,7 @@ def apply(graph: Graph, weights: Collection[int]) -> Graph:
         taken = (*(gradient.ref.value for gradient in group), steady)
         closing = GraphVariant("default", None, overwrites=steady, family="boundary", waits_for=taken, token=done)
         first = min(min(places[gradient]) for gradient in group)
-        kind = "backward" if graph.nodes[first].kind == "backward" else "forward"
+        kind: Kind = "backward" if graph.nodes[first].kind == "backward" else "forward"
         before[first].append(Node(steady.name, kind, [opening], once=True))
         after[max(places[group[-1]])].append(Node(done.name, "backward", [closing], once=True))
 

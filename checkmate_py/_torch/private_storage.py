@@ -26,7 +26,7 @@ def sizes(tensor: Tensor, device: torch.device) -> Iterator[tuple[int, int]]:
     for part in parts:
         if isinstance(part, Tensor):
             yield from sizes(part, device)
-    if not parts and torch._C._has_storage(tensor) and tensor.device == device:  # type: ignore[attr-defined]
+    if not parts and torch._C._has_storage(tensor) and tensor.device == device:
         try:
             storage = tensor.untyped_storage()
             if storage.device == device and storage.data_ptr():
