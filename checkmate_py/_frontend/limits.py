@@ -48,8 +48,6 @@ def run_within_limits(module: nn.Module, engine: Engine, planner: Planner, call:
         for schedule in [schedule for schedule in planner.schedules if schedule.recomputed]:
             planner.forget(schedule)
         engine.forget()
-    if account and account.may_have_hooks(module):
-        _try_without_hooks(module, engine, planner, largest.like(call) if largest else call)
     if largest and (mode := (module.training, account and account.has_gradients)) not in largest.planned:
         _prepare_largest(module, engine, planner, largest.like(call))
         largest.planned.add(mode)
@@ -83,13 +81,3 @@ def _prepare_largest(module: nn.Module, engine: Engine, planner: Planner, call: 
         raise BudgetTooSmall(
             f"The largest batch ({shapes}) does not fit. {error}", error.smallest, error.status
         ) from None
-
-
-def _try_without_hooks(module: nn.Module, engine: Engine, planner: Planner, call: Call) -> None:
-    """No backward has shown yet whether the hooks use up the gradients. They are relied on only if need be."""
-    assert planner.account is not None
-    try:
-        with _counted(module, planner, call):
-            engine.prepare(call)
-    except BudgetTooSmall:
-        planner.account.hooks.trust()

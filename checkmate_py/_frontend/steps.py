@@ -15,7 +15,8 @@ from .._live import Room
 from .._measure.extract import build_problem
 from .._planning.account import Account
 from .._planning.captured import Call, CapturedCall
-from .._planning.live import LiveCall, first_schedule, first_schedule_within
+from .._planning.live import LiveCall, solved_within
+from .._planning.live_fitting import tried_schedule
 from .._planning.options import Options
 from .._planning.planner import make_schedule, schedule_within
 from .._planning.search import Eager, Found, safe_problem
@@ -144,11 +145,11 @@ class _Live:
         return self._call.eager.peak_bytes
 
     def schedule(self, options: Options) -> Schedule:
-        return first_schedule(self._call, options)
+        return tried_schedule(self._call, options)
 
     def schedule_within(self, account: Account, options: Options) -> Schedule:
         account.meet(self._call.device, self._call.weights)
-        return first_schedule_within(self._call, options, account.allowance())
+        return solved_within(self._call, options, account.allowance(), tried_schedule)
 
     def as_schedule(self, solution: Solution, options: Options) -> Schedule:
         return self._call.as_schedule(self.problem(), solution, options)

@@ -1,10 +1,10 @@
 """Keeps a whole training run within a limit: works out, call by call, what is left for the pass."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ from .census import Census, Optimizers, own_bytes
 from .holdings import Holdings
 from .hooks import GradientHooks
 from .passes import Caller, Need, claimed_bytes, waiting_passes
+
+T = TypeVar("T")
 
 WHOLE_DEVICE_MARGIN = 0.1  # the least. Other programs, and libraries outside PyTorch's allocator, need room too
 
@@ -87,11 +89,16 @@ class Account:
         if new:
             self._met, self._census, self._allowance = self._met | new, None, None
 
-    def may_have_hooks(self, module: nn.Module) -> bool:
-        """Whether hooks on the gradients exist, and no backward has shown what they do."""
-        if self._census is None and not self._for_any_pass:
-            self.hooks.watch(weight for weight in module.parameters() if weight.requires_grad)
-        return self.hooks.are_unknown
+    def within(self, plan: Callable[[Allowance], T]) -> T:
+        """Until a backward has shown that hooks use up the gradients, that is relied on only if nothing else fits."""
+        try:
+            return plan(self.allowance())
+        except BudgetTooSmall:
+            if not self.hooks.are_unknown:
+                raise
+        self.hooks.trust()
+        self._allowance = None
+        return plan(self.allowance())
 
     @property
     def has_gradients(self) -> bool:

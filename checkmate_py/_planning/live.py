@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -75,9 +75,11 @@ def first_schedule(call: LiveCall, options: Options) -> Schedule:
             return Floor(call, options).schedule(error.smallest)
 
 
-def first_schedule_within(call: LiveCall, options: Options, allowance: Allowance) -> Schedule:
+def solved_within(
+    call: LiveCall, options: Options, allowance: Allowance, solve: Callable[[LiveCall, Options], Schedule]
+) -> Schedule:
     call = call.releasing() if allowance.prefers_release else call
-    return allowance.plan(options, call.step.output_bytes, partial(first_schedule, call))
+    return allowance.plan(options, call.step.output_bytes, partial(solve, call))
 
 
 def may_grow(call: LiveCall, budget: Budget, smallest_bytes: int) -> bool:

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from .._core.budget import Budget
@@ -15,8 +16,9 @@ from .._live import Program, Room
 from .._live.problem import SCALAR_BYTES
 from .._rewrites import RELEASE
 from .._solvers import refit
+from .allowance import Allowance
 from .guide import Guide
-from .live import Floor, LiveCall, first_schedule, first_schedule_within, may_grow, room_in, solution_of, usable_bytes
+from .live import Floor, LiveCall, first_schedule, may_grow, room_in, solution_of, solved_within, usable_bytes
 from .options import Options
 from .passes import Need
 from .planner import Planner
@@ -77,9 +79,12 @@ class LivePlanner:
             call = call.releasing() if followed and RELEASE in followed.rewrites else call
             return self._fit(call, followed or self._first(call, first_schedule(call, options)), followed, options)
         account.meet(call.device, call.weights)
-        allowance, output_bytes = account.allowance(), call.step.output_bytes
+        return account.within(partial(self._fit_within, call, followed))
+
+    def _fit_within(self, call: LiveCall, followed: Schedule | None, allowance: Allowance) -> Fitted:
+        options, output_bytes = self._planner.options, call.step.output_bytes
         if followed is None or output_bytes > allowance.output_bytes:
-            schedule = self._first(call, first_schedule_within(call, options, allowance))
+            schedule = self._first(call, solved_within(call, options, allowance, first_schedule))
         call, schedule = call.releasing() if allowance.prefers_release else call, followed or schedule
         try:
             return self._fit(
@@ -152,6 +157,11 @@ class LivePlanner:
             self._guides.pop(id(gone), None)
         planner.schedules.append(schedule)
         return schedule
+
+
+def tried_schedule(call: LiveCall, options: Options) -> Schedule:
+    """For a later run. A step that has had to drop what it keeps can need a little more than the solver's answer."""
+    return LivePlanner(Planner(options)).fit(call, None).schedule
 
 
 def _allowed(call: LiveCall, floor: Floor, total_bytes: int, options: Options) -> int:

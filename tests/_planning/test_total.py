@@ -6,7 +6,7 @@ import logging
 
 import pytest
 import torch
-from checks import QUICK, assert_same, memory_of, optimized
+from checks import QUICK, Dispatched, assert_same, memory_of, optimized
 from models import Scored
 from torch import nn
 
@@ -297,3 +297,44 @@ def test_bad_options_are_refused_at_once(options, message):
 def test_a_memory_without_its_unit_gets_a_hint():
     with pytest.raises(cm.BudgetTooSmall, match="'24GiB'"):
         limited(layers(), 24)(rows())
+
+
+def test_a_function_can_step_its_optimizer_in_hooks(ambient):
+    step_in_hooks(model := layers())
+    loss_of, x, memory = (
+        limited(lambda x: model(x), ambient + 3 * WEIGHTS + 500 * KIB),
+        rows(32),
+        3 * WEIGHTS + 500 * KIB,
+    )
+    assert 3 * WEIGHTS + x.nbytes + later_peak(lambda: loss_of(x).backward()) <= memory
+
+
+@both
+def test_the_largest_batch_is_planned_again_for_accumulation(capture):
+    model, largest = layers(), rows(512)
+    with pytest.raises(cm.BudgetTooSmall) as refusal:
+        limited(model, 1, largest=largest, capture=capture)(rows(8))
+    smallest = refusal.value.smallest
+    del refusal
+    limited(model, smallest + 16 * KIB, largest={"x": largest}, capture=capture)(x=rows(8)).backward()
+    with pytest.raises(cm.BudgetTooSmall, match=r"largest batch.*beside the gradients"):
+        model(x=rows(8))
+
+
+def test_a_short_live_step_replays_nothing():
+    model = optimized(layers(), "80%", capture="live")
+    model(rows(1024)).backward()
+    for count, replays in ((64, False), (1000, True)):
+        loss = model(rows(count))
+        with Dispatched() as seen:
+            loss.backward()
+        assert bool(seen.batches("gelu") + seen.batches("addmm")) == replays
+
+
+def test_a_live_share_stays_that_of_the_largest_batch():
+    model = optimized(layers(), "60%", capture="live", largest=rows(1024))
+    for count in (16, 1024, 1100):
+        model(rows(count)).backward()
+    first, *later = cm.schedules(model)
+    assert first.inputs[0].shape == (1024, 128)
+    assert {schedule.budget_bytes for schedule in later} <= {int(0.6 * first.eager_peak_bytes)}
