@@ -4,7 +4,7 @@ Backward enters at `_Head`, which takes the outputs' gradients, and then passes 
 A link returns the gradients that its bucket finished, so hooks and DDP see them as early as they would in eager.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -39,7 +39,7 @@ class _Pending:
         self.steady: list[set[int]] = []
         self.flags = library_flags()
         self.rerun: Rerun | None = None
-        self.ticket: object = None
+        self.on_end: Callable[[], None] | None = None
         self.watches: list[tuple[int, Watch, frozenset[int]]] = []  # an output, and those computed from it
         self.overlaps: list[Overlap] = []
         self.unused = {at for at, tangent in enumerate(program.graph.tangents) if tangent is not None}
@@ -116,7 +116,9 @@ class _Pending:
             self.arena.give_back(self.block)
             self.block = None
         if self.saved is None:
-            self.inputs, self.overlaps, self.ticket = {}, [], None
+            self.inputs, self.overlaps, on_end, self.on_end = {}, [], self.on_end, None
+            if on_end:
+                on_end()
 
 
 class _Link(torch.autograd.Function):
@@ -183,11 +185,11 @@ def _block_for(program: Program, arena: Arena) -> Tensor | None:
 
 def run_step(
     program: Program, inputs: list[Any], arena: Arena, rerun: Rerun | None = None,
-    feeds: Mapping[int, frozenset[int]] = {}, ticket: object = None,
+    feeds: Mapping[int, frozenset[int]] = {}, on_end: Callable[[], None] | None = None,
 ) -> list[Tensor]:  # fmt: skip
     """Run forward, and return outputs whose backward runs the rest of the schedule. `feeds` are the trace's.
 
-    `ticket` is referred to until the saved values are freed.
+    `on_end` is called once backward has freed the saved values.
     """
     block = _block_for(program, arena)
     with torch.no_grad(), private.without_autocast():
@@ -199,7 +201,7 @@ def run_step(
             arena.give_back(block)
         return outputs
     work, link = _Pending(program, inputs, saved, arena, block), None
-    work.rerun, work.ticket = rerun, ticket
+    work.rerun, work.on_end = rerun, on_end
     for number, bucket in reversed(list(enumerate(program.buckets))):
         link = _Link.apply(work, number, link, *(inputs[gradient.source] for gradient in bucket.gradients))
     assert link is not None

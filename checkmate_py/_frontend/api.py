@@ -15,7 +15,7 @@ from .._planning.account import Account
 from .._planning.captured import Call
 from .._planning.options import Options
 from .._planning.planner import Planner
-from .._solvers import start_warm_up
+from .._planning.warm_up import start_warm_up
 from .functions import Function, as_function, bound_to, module_for, name_of
 from .limits import Largest
 from .live import ASKED, check_options
@@ -60,7 +60,7 @@ def optimize(
     if isinstance(module, Function):
         module = Function(MethodType(module.function, *bound_to(model)) if bound_to(model) else module.function)
     if schedule is None:
-        start_warm_up()
+        start_warm_up(module, options.exact or options.capture == LIVE)
     restore(module)
     planner = Planner(options, schedule)
     planner.account = account
@@ -151,7 +151,6 @@ def plan(
     module, account = module_for(model), _account({"budget": budget}, memory, optimizer, arena, for_any_pass=True)
     options = Options.read(1 if account else budget, solver_options, exact, reserve, drop_logits, arena, capture)
     call = read_call(model, args, kwargs)
-    start_warm_up()
     if largest is not None:
         call = Largest(read_call(model, *_read_largest(largest))).like(call)
     if account is None:

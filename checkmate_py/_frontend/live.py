@@ -54,8 +54,8 @@ class LiveEngine:
         if forward.saved or forward.returned:
             with private.modes_set_aside():
                 fitted, recording = self._fitted(forward, inputs, followed), self._recording
-                ticket = self._planner.begin_pass(recording.name, recording.costs.device, fitted.need)
-                forward.follow(fitted.program, outer, ticket)
+                waiting = self._planner.begin_pass(recording.name, recording.costs.device, fitted.need)
+                forward.follow(fitted.program, outer, waiting)
         if checkpoint and forward.saved:
             run_again_in_backward(forward.returned, *checkpoint)
         return output

@@ -20,6 +20,7 @@ from .._planning.live_fitting import tried_schedule
 from .._planning.options import Options
 from .._planning.planner import make_schedule, schedule_within
 from .._planning.search import Eager, Found, safe_problem
+from .._planning.warm_up import start_warm_up
 from .._solvers import eager_cost
 from .automatic import note_live
 from .checkpoints import plain_layers, switchable
@@ -63,6 +64,7 @@ def work_on_step(model: nn.Module, call: Call, options: Options, work: Callable[
     """A trace can still fail in `work`, when its ops first run."""
     forward: Any = model.forward.__wrapped__ if isinstance(model.forward, PlannedForward) else model.forward
     reason = ASKED
+    start_warm_up(model, options.exact or options.capture == LIVE)
     with plain_layers(model, switchable(model)):
         if options.capture != LIVE:
             try:

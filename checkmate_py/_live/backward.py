@@ -74,7 +74,7 @@ class Backward:
     ) -> None:
         self.calls, self.values = calls, values
         self.program: Program | None = None
-        self.ticket: object = None  # referred to until a backward has freed the saved tensors
+        self.on_end: Callable[[], None] | None = None  # of a backward that frees the saved tensors
         self.interceptor: Callable[[Saved], Tensor] | None = None  # during forward, and while nodes are measured
         self._pass, self._stage, self._is_fresh = -1, -1, True
         self._improvised: list[Callable[[], Value | None]] = []
@@ -114,7 +114,9 @@ class Backward:
         self._is_fresh = False
 
     def _end(self) -> None:
-        self.ticket = None
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end()
         self.drop_all()
 
     def drop_all(self) -> None:

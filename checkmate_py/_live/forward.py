@@ -65,9 +65,9 @@ class Forward:
         parts: Any = log.entries, log.sizes, saved, returned, sorted(log.held)
         return *map(tuple, parts), len(self.nodes), log.copied_bytes, self.kept
 
-    def follow(self, program: Program, outer: Hooks | None, ticket: object) -> None:
+    def follow(self, program: Program, outer: Hooks | None, on_end: Callable[[], None]) -> None:
         """`outer` are the user's own saved-tensor hooks, which get all that is kept."""
-        self.backward.program, self.backward.ticket = program, ticket
+        self.backward.program, self.backward.on_end = program, on_end
         for number, value in self.ledger.kept.items():
             if number not in program.kept:
                 value.drop()

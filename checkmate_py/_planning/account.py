@@ -49,6 +49,7 @@ class Account:
         self._calls, self._next_search_s, self._may_search, self._other_bytes = 0, 0.0, True, 0
         self._counted: list[Tensor] = []
         self._signs: tuple[Any, ...] = ()
+        self._shapes: list[torch.Size] = []  # of the latest pass's inputs
 
     @staticmethod
     def read(memory: object, optimizer: object, for_any_pass: bool = False) -> "Account":
@@ -112,6 +113,10 @@ class Account:
         return self._allowance
 
     def _count(self, device: torch.device) -> Allowance:
+        hardware(device).set_up_libraries()
+        if (shapes := [tensor.shape for tensor in self._inputs if not tensor.is_nested]) != self._shapes:
+            self._shapes = shapes
+            hardware(device).before_other_sizes()
         waiting = waiting_passes(device)
         is_unsure = self._calls <= _FIRST_SEARCHES or not hardware(device).is_asynchronous or not self._optimizers.found
         must_search = self._census is None or (self._may_search and is_unsure and not waiting)
@@ -145,6 +150,7 @@ class Account:
             prefers_release=self._for_any_pass or has_hooks or census.has_bucket_views or own.present_bytes > 0,
             hook_bytes=cost.one_step_bytes if has_hooks else 0,
             waiting_bytes=claimed_bytes(waiting) + summed_bytes, is_second_call=is_second_call,
+            could_use_expandable_segments=hardware(device).rounding().slack > 0,
         )  # fmt: skip
 
     def _is_whole_device(self) -> bool:

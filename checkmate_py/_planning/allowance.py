@@ -34,6 +34,7 @@ class Allowance:
     hook_bytes: int = 0
     waiting_bytes: int = 0
     is_second_call: bool = False
+    could_use_expandable_segments: bool = False
 
     @property
     def room_bytes(self) -> int:
@@ -55,14 +56,14 @@ class Allowance:
         """`solve` gives a schedule for these options, which releases its gradients if that is preferred."""
         most = self.pass_bytes(self.prefers_release) if output_bytes <= self.output_bytes else 0
         grain = 2 ** max(most.bit_length() - _DIGITS, 0)
-        for budget_bytes in (int(most * (1 - _SPARE)) // grain * grain, most):
+        budget_bytes = int(most * (1 - _SPARE)) // grain * grain
+        while True:
             try:
                 return replace(solve(replace(options, budget=Budget("bytes", max(budget_bytes, 1)))), total=self.total)
             except BudgetTooSmall as error:
-                refusal = error
-            if refusal.smallest > most:
-                break
-        raise self.refusal(refusal, output_bytes) from None
+                if budget_bytes == most or error.smallest > most:
+                    raise self.refusal(error, output_bytes) from None
+            budget_bytes = most
 
     def memory_with(self, more_bytes: int) -> int:
         """A limit that leaves this much more room, and a little to spare."""
@@ -103,6 +104,8 @@ class Allowance:
         if for_step > 0:
             sentences.append("The optimizer's step does not fit, whatever the schedule.")
             ways += ["train fewer parameters", "use an optimizer with less state, or with fused=True"]
+        if self.could_use_expandable_segments:
+            ways.append("set PYTORCH_ALLOC_CONF=expandable_segments:True, which needs a smaller margin")
         if self.is_optimizer_assumed:
             ways.append(f"name your optimizer with `optimizer=` (none was found, so {total.optimizer} is assumed)")
         sentences.append(f"{', or '.join(ways)}.")

@@ -38,14 +38,18 @@ class Need:
 
 
 class Pass:
-    """It counts for as long as it is referred to. The executor holds it until its saved values are freed."""
+    """It counts until the executor calls it, once backward has freed the saved values, or lets go of it."""
 
-    __slots__ = ("__weakref__", "caller", "device", "need")
+    __slots__ = ("__weakref__", "_key", "caller", "device", "need")
 
     def __init__(self, caller: "Caller", device: torch.device, need: Need) -> None:
         self.caller, self.device, self.need = caller, device, need
         reference = weakref.ref(self, lambda gone: _waiting.pop(id(gone), None))
-        _waiting[id(reference)] = reference
+        self._key = id(reference)
+        _waiting[self._key] = reference
+
+    def __call__(self) -> None:
+        _waiting.pop(self._key, None)
 
 
 class Caller:

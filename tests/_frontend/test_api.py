@@ -189,7 +189,7 @@ def test_there_is_no_silent_fall_back_to_eager():
     ("call", "fault"),
     [
         (lambda: cm.optimize("resnet50", "1GiB"), "torch.nn.Module"),
-        (lambda: cm.optimize(nn.ReLU()), "either a budget"),
+        (lambda: cm.optimize(nn.ReLU(), "min", schedule="file.pkl"), "a budget or a schedule, not both"),
         (lambda: cm.optimize(nn.ReLU(), "much"), "Cannot read the budget"),
         (lambda: cm.optimize(nn.ReLU(), schedule="file.pkl"), "checkmate_py.load"),
         (lambda: cm.optimize(nn.ReLU(), "min", solver="none"), "no solver"),
