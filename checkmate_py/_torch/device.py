@@ -98,6 +98,10 @@ class Cpu:
     def release_cached(self) -> None:
         """Give the memory that the allocator keeps for later back to the system."""
 
+    def has_fixed_segments(self) -> bool:
+        """Whether the allocator cuts its blocks from segments that can neither grow nor shrink."""
+        return False
+
     def before_other_sizes(self) -> None:
         """Call this before a pass whose tensors have other sizes than those of the last."""
 
@@ -232,12 +236,12 @@ class Cuda(Cpu):
 
         The allocator empties its cache only once it has run out, which is too late for those.
         """
-        if self._has_fixed_segments():
+        if self.has_fixed_segments():
             cached_bytes = self._statistic("reserved_bytes") - self.allocated_bytes()
             if cached_bytes > _CROWDED * self.free_bytes():
                 self.release_cached()
 
-    def _has_fixed_segments(self) -> bool:
+    def has_fixed_segments(self) -> bool:
         """Asking takes a snapshot of all the blocks, so it is done again only if the options change."""
         if (options := private.allocator_options()) not in self._is_fixed:
             self._is_fixed = {options: self.rounding().slack > 0}
@@ -260,7 +264,7 @@ class Cuda(Cpu):
         return int(statistics[name]["all"]["current"]) if statistics else 0
 
     def margin_bytes(self, limit_bytes: int) -> int:
-        share = _MARGIN_SHARE if self._has_fixed_segments() else _EXPANDABLE_MARGIN_SHARE
+        share = _MARGIN_SHARE if self.has_fixed_segments() else _EXPANDABLE_MARGIN_SHARE
         return int(share * limit_bytes) + _MARGIN_BYTES
 
     def generator(self) -> torch.Generator:
