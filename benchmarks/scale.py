@@ -2,12 +2,14 @@
 
     python benchmarks/scale.py growth    # time at equal quality, and the planner's memory, from 1,000 to 10,000 ops
     python benchmarks/scale.py models    # DenseNet-121, DenseNet-201 and a 48-layer transformer at 33%
+    python benchmarks/scale.py limits    # the time spent against `time_limit`, from 500 to 200,000 ops
 
 `growth` stacks residual blocks with made-up costs. In the `alike` graphs all blocks have one shape; in the `varied`
 ones no two do, so nothing can be solved once and reused.
 """
 
 import argparse
+import itertools
 import multiprocessing
 import random
 import resource
@@ -18,12 +20,13 @@ import psutil
 
 import checkmate_py as cm
 from checkmate_py._core.problem import Op, Variant
-from checkmate_py._solvers import eager_cost
+from checkmate_py._solvers import SOLVERS, eager_cost, eager_peak_bytes, warm_up
 
 BUDGET = "33%"
 WORK = (100, 200, 400, 800, 1600)
 EQUAL_QUALITY = 1.005  # a schedule's time over eager's may be this many times the small graph's best
 MIB = 2**20
+NO_TIME_S = 1e-6
 
 
 def residual_stack(ops: int, varied: bool) -> cm.Problem:
@@ -99,6 +102,42 @@ def growth() -> None:
         print(f"{kind:7}growth: time x{rows[1][0] / rows[0][0]:.1f}, memory x{rows[1][1] / rows[0][1]:.1f}", flush=True)
 
 
+def chain(ops: int) -> cm.Problem:
+    """Layers of one op each, all alike."""
+
+    def op(name: str, *inputs: str, once: bool = False) -> Op:
+        return Op(name, (Variant("default", inputs, (name,), 1.0),), once)
+
+    last = ops // 2 - 1
+    forward = [op("f0"), *(op(f"f{at + 1}", f"f{at}") for at in range(last))]
+    backward = [op(f"g{at}", f"f{at}", *[f"g{at + 1}"] * (at < last), once=True) for at in range(last, -1, -1)]
+    return cm.Problem("chain", {each.name: MIB for each in forward + backward}, ("g0",), (*forward, *backward))
+
+
+def timed(problem: cm.Problem, budget: int | str, **options: object) -> str:
+    start = time.perf_counter()
+    try:
+        solution = cm.solve(problem, budget, **options)
+        ending = f"{solution.status}, {solution.budget_bytes // MIB} MiB, time {solution.time:.0f}"
+    except cm.BudgetTooSmall as refusal:
+        ending = f"{refusal.status}, smallest {refusal.smallest // MIB} MiB"
+    except cm.CheckmateError:
+        ending = "too large for this solver"
+    return f"{time.perf_counter() - start:6.2f} s  {ending}"
+
+
+def limits(sizes: list[int], solvers: list[str], time_limits: list[float]) -> None:
+    """A limit of next to nothing shows the fixed cost."""
+    warm_up()
+    for problem in (each for ops in sizes for each in (chain(ops), residual_stack(ops, varied=False))):
+        budgets = {"33%": eager_peak_bytes(problem) // 3, "1 byte": 1}
+        for solver, limit, (label, budget) in itertools.product(solvers, time_limits, budgets.items()):
+            spent = timed(problem, budget, solver=solver, time_limit=limit)
+            print(
+                f"{problem.name:6}{len(problem.ops):7} ops  {solver:15}{label:7} limit {limit:<6g}{spent}", flush=True
+            )
+
+
 def models() -> None:
     import torch
     import torchvision
@@ -122,5 +161,10 @@ def models() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["growth", "models"])
-    {"growth": growth, "models": models}[parser.parse_args().part]()
+    parser.add_argument("part", choices=["growth", "models", "limits"])
+    parser.add_argument("--ops", nargs="+", type=int, default=[500, 5000, 50_000, 200_000], help="for limits")
+    parser.add_argument("--solvers", nargs="+", choices=SOLVERS, default=["auto", "dtr"], help="for limits")
+    parser.add_argument("--time-limits", nargs="+", type=float, default=[NO_TIME_S, 2, 10], help="for limits")
+    given = parser.parse_args()
+    parts = {"growth": growth, "models": models, "limits": lambda: limits(given.ops, given.solvers, given.time_limits)}
+    parts[given.part]()

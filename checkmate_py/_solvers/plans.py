@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 
-from .numbered import NOTHING, NumberedProblem, NumberedVariant, Plan
+from .numbered import NOTHING, NumberedProblem, NumberedVariant, Plan, remembered
 
 Preference = Callable[[NumberedVariant], tuple[float, ...]]
 """Orders an op's variants; ties go to the one listed first."""
@@ -40,20 +40,20 @@ class Builder:
         return value in self.maker and not self.numbered.once[self.numbered.variants[self.maker[value]].op]
 
     def run(self, k: int) -> bool:
-        pending = [k]
-        for _ in range(8 * len(self.numbered.variants)):  # overwrites can undo each other for ever
-            variant = self.numbered.variants[pending[-1]]
-            gone = next((value for value in variant.inputs if value not in self.there), None)
-            if gone is not None:
+        pending, variants, there = [k], self.numbered.variants, self.there
+        for _ in range(8 * len(variants)):  # overwrites can undo each other for ever
+            variant = variants[pending[-1]]
+            if not there.issuperset(variant.inputs):
+                gone = next(value for value in variant.inputs if value not in there)
                 if not self.can_remake(gone):
                     return False
                 pending.append(self.maker[gone])
                 continue
             self.plan.append(pending.pop())
             self.ran.add(variant.op)
-            self.there.discard(variant.overwrites)
-            self.there.update(variant.outputs)
+            there.discard(variant.overwrites)
             for value in variant.outputs:
+                there.add(value)
                 self.maker.setdefault(value, self.plan[-1])
             if not pending:
                 return True
@@ -69,6 +69,7 @@ class Builder:
         return self.plan if self.numbered.results <= self.there else None
 
 
+@remembered
 def plain_plan(numbered: NumberedProblem) -> Plan | None:
     """The given order with nothing dropped, and with variants that overwrite nothing wherever there is one."""
     for generous in (False, True):
@@ -88,8 +89,10 @@ def _in_order(numbered: NumberedProblem, generous: bool) -> Plan | None:
     for op, group in enumerate(numbered.of_op):
         if numbered.optional[op] and not generous:
             continue
-        ready = [k for k in group if all(value in builder.maker for value in numbered.variants[k].inputs)]
-        if not (ready and builder.run(min(ready, key=order))) and not numbered.optional[op]:
+        ready = [k for k in group if all(map(builder.maker.__contains__, numbered.variants[k].inputs))]
+        if len(ready) > 1:
+            ready.sort(key=order)
+        if not (ready and builder.run(ready[0])) and not numbered.optional[op]:
             return None
     return builder.finish()
 
@@ -102,22 +105,35 @@ def keep_all(numbered: NumberedProblem, prefer: Preference = as_listed) -> Plan 
 
 def swap_variants(numbered: NumberedProblem, plan: Plan, prefer: Preference = as_listed) -> Plan:
     """Give each step the preferred variant among those that read no more and make the same."""
-    live, swapped = set(numbered.results), []
-    twins: dict[int, list[int]] = {}
+    live, swapped, variants, twins = set(numbered.results), [], numbered.variants, _twins(numbered, prefer)
     for k in reversed(plan):
-        now = numbered.variants[k]
-        if k not in twins:
-            alike = (
-                other
-                for other in numbered.of_op[now.op]
-                if numbered.variants[other].outputs == now.outputs
-                and set(numbered.variants[other].inputs) <= set(now.inputs)
-            )
-            twins[k] = sorted(alike, key=lambda other: prefer(numbered.variants[other]))
-        swapped.append(next(other for other in twins[k] if numbered.variants[other].overwrites not in live))
-        live.difference_update(now.outputs)
-        live.update(numbered.variants[swapped[-1]].inputs)
+        if len(numbered.of_op[variants[k].op]) > 1:
+            k = next(other for other in twins[k] if variants[other].overwrites not in live)
+        swapped.append(k)
+        live.difference_update(variants[k].outputs)
+        live.update(variants[k].inputs)
     return swapped[::-1]
+
+
+class _Twins(dict[int, list[int]]):
+    """For a variant, those that read no more and make the same, with the preferred first."""
+
+    def __init__(self, numbered: NumberedProblem, prefer: Preference) -> None:
+        self._variants, self._of_op, self._prefer = numbered.variants, numbered.of_op, prefer
+
+    def __missing__(self, k: int) -> list[int]:
+        variants, outputs, inputs = self._variants, self._variants[k].outputs, set(self._variants[k].inputs)
+        alike = [
+            other
+            for other in self._of_op[variants[k].op]
+            if variants[other].outputs == outputs and inputs.issuperset(variants[other].inputs)
+        ]
+        return self.setdefault(k, sorted(alike, key=lambda other: self._prefer(variants[other])))
+
+
+@remembered
+def _twins(numbered: NumberedProblem, prefer: Preference) -> _Twins:
+    return _Twins(numbered, prefer)
 
 
 def without_unread(numbered: NumberedProblem, plan: Plan) -> Plan:

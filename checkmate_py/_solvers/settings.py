@@ -11,13 +11,26 @@ from .._core.fields import read_names
 from .._core.paths import check_writable, suffix_of
 from .families import SWITCHES
 
+FLOOR_SHARE, LEAST_FLOOR_S = 0.3, 0.4
+
+_TIME_LIMIT_S = 30
+_DERIVED = ("is_patient", "floor_s")
+
+
+def _floor_s(time_limit: float) -> float:
+    return FLOOR_SHARE * time_limit + LEAST_FLOOR_S
+
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/solvers.md describes each option. `is_patient` is none: it says that `time_limit` or `work` was given."""
+    """docs/solvers.md describes the options. The last two fields follow from what the user gave.
+
+    `is_patient` says that `time_limit` or `work` was given. `floor_s` is the ration of the search for the lowest
+    peak. It stays when a caller passes on a part of the limit, so that the floor is the same in every call.
+    """
 
     solver: str = "auto"
-    time_limit: float = 30
+    time_limit: float = _TIME_LIMIT_S
     seed: int = 0
     work: int | None = None
     margin: float = 0.0
@@ -27,10 +40,11 @@ class Settings:
     mem_slots: int = 500
     common_nodes: tuple[str, ...] = ()
     is_patient: bool = False
+    floor_s: float = _floor_s(_TIME_LIMIT_S)
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings) if field.name != "is_patient"]
+    known = [field.name for field in fields(Settings) if field.name not in _DERIVED]
     for name in options.keys() - set(known):
         raise CheckmateError(f"There is no option {brief(name)}. The solvers take: {', '.join(known)}.")
     given = Settings(**options)
@@ -65,6 +79,7 @@ def read_settings(options: dict[str, Any]) -> Settings:
         given.solver, float(given.time_limit), int(given.seed), given.work and int(given.work), float(given.margin),
         tuple(without), given.backend, path and os.fspath(path), int(given.mem_slots),
         read_names(given.common_nodes, "common_nodes"), "time_limit" in options or given.work is not None,
+        _floor_s(_TIME_LIMIT_S if given.work else float(given.time_limit)),
     )  # fmt: skip
 
 

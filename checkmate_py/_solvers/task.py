@@ -1,61 +1,18 @@
 """What every solver is given and gives back, and the registry of solvers."""
 
-import math
-import sys
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from .clock import STEP_S
+from .clock import Clock as Clock
+from .clock import OutOfTime as OutOfTime
 from .numbered import NumberedProblem, Plan
 from .settings import Settings
 
 T = TypeVar("T")
-
-
-class Cancelled(Exception):
-    """Unwinds a solver's threads after Ctrl-C."""
-
-
-class OutOfTime(Exception):
-    """Ends work that has no partial result to give."""
-
-
-@dataclass(frozen=True)
-class Clock:
-    """Without a deadline the work is counted instead, so that results can be repeated."""
-
-    deadline: float = math.inf
-    cancelled: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def is_stopped(self) -> bool:
-        return self.deadline == math.inf
-
-    def left_s(self) -> float:
-        if self.cancelled.is_set():
-            raise Cancelled
-        return self.deadline - time.monotonic()
-
-    def check(self) -> None:
-        if self.left_s() <= 0:
-            raise OutOfTime
-
-    def within(self, time_s: float) -> "Clock":
-        return self if self.is_stopped else Clock(min(self.deadline, time.monotonic() + time_s), self.cancelled)
-
-    def share(self, share: float) -> "Clock":
-        return self.within(self.left_s() * share)
-
-    def progress(self) -> Callable[[], float]:
-        """A function that goes from 0, now, to 1 at the deadline."""
-        total_s = min(max(self.left_s(), 1e-3), sys.float_info.max)
-        return lambda: 1 - min(self.left_s(), total_s) / total_s
-
-    def stopped(self) -> "Clock":
-        return Clock(math.inf, self.cancelled)
 
 
 @dataclass(frozen=True)
@@ -72,6 +29,21 @@ class Task:
     floor: Callable[[], Plan | None] = lambda: None
     start: Plan | None = None
     report: Callable[[float, float], None] = lambda time, bound: None
+
+    def allows_plan(self, plans: float = 1) -> bool:
+        """Whether there is time to build so many plans that run each op once."""
+        return self.clock.allows(plans * STEP_S * len(self.numbered.of_op))
+
+    def check_plan(self, plans: float = 1) -> None:
+        if not self.allows_plan(plans):
+            raise OutOfTime
+
+    def while_allowed(self, items: Iterable[T], plans: float) -> Iterator[T]:
+        """The first item, and then each for which there is time to build so many plans."""
+        for at, item in enumerate(items):
+            if not self.allows_plan(plans) and at:
+                return
+            yield item
 
     def fits(self, plan: Plan | None) -> bool:
         return plan is not None and self.numbered.peak(plan) <= self.budget_bytes
@@ -97,7 +69,10 @@ class Outcome:
 
 Run = Callable[[Task], Outcome]
 Floor = Callable[[Task], Plan | None]
-"""Is given a task without a deadline, in which every step takes one unit of time, so it always finds the same."""
+"""Is given a ration and no deadline, and every step takes one unit of time, so it always finds the same.
+
+It builds its first plan even if the ration is used up.
+"""
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,27 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from .settings import Settings
-from .task import Clock
 
 
 @dataclass
 class TimeLimit:
     """Only solving uses it up. What happens between two solves, such as profiling, does not."""
 
+    total_s: float
     left_s: float
 
 
 _current: ContextVar[TimeLimit | None] = ContextVar("time_limit", default=None)
 
 
+def current_limit(settings: Settings) -> TimeLimit:
+    return _current.get() or TimeLimit(settings.time_limit, settings.time_limit)
+
+
 @contextlib.contextmanager
 def one_time_limit(settings: Settings) -> Iterator[TimeLimit]:
     """Each solve inside gets its own limit, or what is left of this one if that is less. The outermost counts."""
-    limit = _current.get() or TimeLimit(settings.time_limit)
-    token = _current.set(limit)
+    token = _current.set(limit := current_limit(settings))
     try:
         yield limit
     finally:
@@ -32,11 +35,10 @@ def one_time_limit(settings: Settings) -> Iterator[TimeLimit]:
 
 
 @contextlib.contextmanager
-def spending(settings: Settings) -> Iterator[Clock]:
-    """The clock of one solve."""
-    with one_time_limit(settings) as limit:
-        began = time.monotonic()
-        try:
-            yield Clock() if settings.work else Clock(began + min(settings.time_limit, limit.left_s))
-        finally:
-            limit.left_s = max(limit.left_s - (time.monotonic() - began), 0)
+def spending(settings: Settings) -> Iterator[TimeLimit]:
+    """Takes the time spent inside off the limit, at the end."""
+    limit, began = current_limit(settings), time.monotonic()
+    try:
+        yield limit
+    finally:
+        limit.left_s = max(limit.left_s - (time.monotonic() - began), 0)

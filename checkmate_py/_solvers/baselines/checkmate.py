@@ -49,11 +49,13 @@ def _solve(make_base: Base, task: Task) -> Outcome:
     return Outcome(best, outcome.exhausted, None, outcome.restricted_bound)
 
 
-solver("checkmate", partial(_floor, plain_plan))(partial(_solve, plain_plan))
+_plain_floor = partial(_floor, plain_plan)
+
+solver("checkmate", _plain_floor)(partial(_solve, plain_plan))
 solver("gist+checkmate", partial(_floor, encoded_plan))(partial(_solve, encoded_plan))
 
 
-@solver("checkmate-lp", partial(_floor, plain_plan))
+@solver("checkmate-lp", _plain_floor)
 def checkmate_lp(task: Task) -> Outcome:
     """Rounding ignores the budget, so the relaxation is solved for a lower and lower one until a result fits."""
     base = plain_plan(task.numbered)

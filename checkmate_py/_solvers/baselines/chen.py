@@ -48,4 +48,6 @@ def chen_greedy(task: Task) -> Outcome:
             if held >= threshold:
                 starts, held = [*starts, at + 1], 0
         splits.add(tuple(starts))
-    return Outcome(task.best([_plan(chain, list(starts)) for starts in sorted(splits)]))
+    # The likeliest comes first, in case there is no time for the others.
+    ordered = sorted(splits, key=lambda starts: (abs(math.log(len(starts) ** 2 / len(stored))), starts))
+    return Outcome(task.best([_plan(chain, list(starts)) for starts in task.while_allowed(ordered, plans=2)]))

@@ -4,11 +4,13 @@ When memory runs out it evicts the value with the least cost over size and stale
 value's op and of the evicted values that the op would need.
 """
 
+import contextlib
 from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
+from ..clock import STEP_S, OutOfTime
 from ..numbered import Plan
 from ..plans import keep_all, plain_plan, swap_variants
 from ..task import Outcome, Task, solver
@@ -17,6 +19,7 @@ _SHORTLIST = 24  # only so many, the best by their own op's cost, get their whol
 _MOST_ANCESTORS = 64
 _THRASHING = 4  # it gives up at this many times the steps
 _BISECTIONS = 6
+_EVICTION_S, _VALUE_S, _ANCESTOR_S = 4e-5, 2e-8, 6e-7  # what an eviction usually takes, and more for each of these
 
 
 class _Runtime:
@@ -49,7 +52,6 @@ class _Runtime:
 
     def run(self) -> Plan | None:
         for at, k in enumerate(self.plain):
-            self.task.clock.check()
             start = len(self.plan)
             if not self._compute(k):
                 return None
@@ -66,6 +68,7 @@ class _Runtime:
         pending = [k]
         self._lock(k, 1)
         while pending:
+            self.task.clock.check(2 * STEP_S)
             variant = self.numbered.variants[pending[-1]]
             gone = next((value for value in variant.inputs if value not in self.there), None)
             if gone is not None:
@@ -100,6 +103,7 @@ class _Runtime:
 
     def _make_room(self, extra_bytes: int) -> bool:
         while self.held + extra_bytes > self.task.budget_bytes:
+            self.task.clock.check(_EVICTION_S + _VALUE_S * len(self.locks))
             values = np.flatnonzero(self.evictable & (self.locks == 0))
             if not len(values):
                 return False
@@ -113,15 +117,21 @@ class _Runtime:
         return True
 
     def _cost(self, value: int) -> float:
-        steps = [self.maker[value]]
+        steps, variants = [self.maker[value]], self.numbered.variants
+        seen = set(steps)
         for k in steps:
-            if len(steps) < _MOST_ANCESTORS:
-                gone = (self.maker[v] for v in self.numbered.variants[k].inputs if v not in self.there)
-                steps += [other for other in dict.fromkeys(gone) if other not in steps]
+            if len(steps) >= _MOST_ANCESTORS:
+                break
+            for gone in variants[k].inputs:
+                if gone not in self.there and (other := self.maker[gone]) not in seen:
+                    seen.add(other)
+                    steps.append(other)
+        self.task.clock.check(_ANCESTOR_S * (len(steps) + 4))
         return self.numbered.time(steps)
 
 
 def _evicting(task: Task) -> Plan | None:
+    task.check_plan()
     plain = plain_plan(task.numbered)
     plan = plain and _Runtime(task, plain).run()
     return plan and swap_variants(task.numbered, plan)
@@ -130,11 +140,12 @@ def _evicting(task: Task) -> Plan | None:
 def _floor(task: Task) -> Plan | None:
     best = keep_all(task.numbered)
     low, high = 0, task.numbered.peak(best or [])
-    for _ in range(_BISECTIONS if best else 0):
-        middle = (low + high) // 2
-        plan = _evicting(replace(task, budget_bytes=middle))
-        low, high = (middle, high) if plan is None else (low, middle)
-        best = task.best([best, plan])
+    with contextlib.suppress(OutOfTime):
+        for _ in range(_BISECTIONS if best else 0):
+            middle = (low + high) // 2
+            plan = _evicting(replace(task, budget_bytes=middle))
+            low, high = (middle, high) if plan is None else (low, middle)
+            best = task.best([best, plan])
     return best
 
 

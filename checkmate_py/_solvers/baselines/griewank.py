@@ -1,9 +1,12 @@
 """Griewank and Walther's revolve (2000): binomial checkpointing, optimal when all groups are alike."""
 
 from collections.abc import Iterator
-from math import comb
+from functools import partial
+from itertools import count, takewhile
+from math import comb, isqrt
 
-from ..chain import Action, linearize
+from ..chain import Action, Chain, linearize
+from ..clock import STEP_S
 from ..numbered import Plan
 from ..plans import most_steps
 from ..task import Outcome, Task, solver
@@ -34,19 +37,43 @@ def revolve(length: int, slots: int) -> Iterator[Action]:
         pending += [(start, middle, free), (middle, end, free - 1)]
 
 
-@solver("griewank", direct=True)
+def _plan(chain: Chain, slots: int) -> Plan | None:
+    return chain.plan(revolve(len(chain.groups), slots))
+
+
+def _forward_steps(chain: Chain, slots: int) -> int:
+    return _repetitions(len(chain.groups), slots) * sum(len(group.forward) for group in chain.groups)
+
+
+def _fewest_slots(chain: Chain) -> int:
+    return next(slots for slots in count(1) if _forward_steps(chain, slots) <= most_steps(chain.numbered))
+
+
+def _allows(task: Task, chain: Chain, slots: int) -> bool:
+    return task.clock.allows(STEP_S * (_forward_steps(chain, slots) + len(task.numbered.of_op)))
+
+
+def _floor(task: Task) -> Plan | None:
+    """The square root of the chain's length gives a short plan. Then come the fewest checkpoints, and ever more."""
+    chain = linearize(task.numbered, task.settings.common_nodes)
+    if chain is None:
+        return None
+    length, fewest = len(chain.groups), _fewest_slots(chain)
+    more = (fewest + (1 << at) - 1 for at in range((length - fewest + 1).bit_length()))
+    plans = [_plan(chain, max(isqrt(2 * length), fewest))]
+    plans += [_plan(chain, slots) for slots in takewhile(partial(_allows, task, chain), more)]
+    return task.best(plans)
+
+
+@solver("griewank", _floor, direct=True)
 def griewank(task: Task) -> Outcome:
     """The most checkpoints that fit, by bisection."""
     chain = linearize(task.numbered, task.settings.common_nodes)
     if chain is None:
         return Outcome(None)
-    length, forward_steps = len(chain.groups), sum(len(group.forward) for group in chain.groups)
-    low = next(s for s in range(1, length + 1) if _repetitions(length, s) * forward_steps <= most_steps(task.numbered))
-    high = length
+    low, high = _fewest_slots(chain), len(chain.groups)
     plans: list[Plan | None] = []
-    while low <= high:
-        task.clock.left_s()
-        slots = (low + high) // 2
-        plans.append(chain.plan(revolve(length, slots)))
+    while low <= high and _allows(task, chain, slots := (low + high) // 2):
+        plans.append(_plan(chain, slots))
         low, high = (slots + 1, high) if task.fits(plans[-1]) else (low, slots - 1)
     return Outcome(task.best(plans))

@@ -8,9 +8,8 @@ from .gist import encoded_plan
 
 
 def _floor(task: Task) -> Plan | None:
-    return task.best(
-        [lowest_peak(task, task.numbered, base(task.numbered), leanest) for base in (plain_plan, encoded_plan)]
-    )
+    bases = task.while_allowed((plain_plan, encoded_plan), plans=3)
+    return task.best([lowest_peak(task, task.numbered, base(task.numbered), leanest) for base in bases])
 
 
 @solver("monet", _floor)

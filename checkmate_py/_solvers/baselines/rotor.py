@@ -1,9 +1,12 @@
 """Rotor on a graph: linearize it, measure each group, and run the dynamic program."""
 
+import contextlib
+
 import numpy as np
 
 from ..._core.errors import CheckmateError
 from ..chain import Chain, linearize
+from ..clock import STEP_S, Clock, OutOfTime
 from ..numbered import NOTHING, NumberedProblem, Plan
 from ..plans import keep_all, most_steps, swap_variants
 from ..task import Outcome, Task, solver
@@ -11,6 +14,7 @@ from .rotor_table import Costs, Table
 
 MOST_GROUPS = 128  # the table is cubic in them, so a longer chain has neighbours merged
 _MOST_CELLS = 10**8
+_MEASURING_PLANS = 2  # measuring the groups takes as long as building so many plans
 # The model holds a group's input and output throughout, which a real schedule need not. So the table reaches past
 # the budget, and its schedules for these multiples of it are replayed too.
 _REACH = (1.0, 1.02, 1.05, 1.1, 1.17, 1.25)
@@ -24,7 +28,8 @@ def _peak(numbered: NumberedProblem, steps: Plan, counted: set[int], kept_after:
         variant = numbered.variants[k]
         inputs, outputs = counted.intersection(variant.inputs), counted.intersection(variant.outputs)
         held += numbered.bytes_of(inputs - live) - numbered.bytes_of(outputs & live)
-        live = live - outputs | inputs
+        live -= outputs
+        live |= inputs
         reused = numbered.sizes[variant.overwrites] if variant.overwrites in counted else 0
         peak = max(peak, held + numbered.bytes_of(outputs) + variant.workspace - reused)
     return peak, live
@@ -50,20 +55,22 @@ def _measure(chain: Chain) -> np.ndarray:
     return np.array(rows, np.float64)
 
 
-def _table(rows: np.ndarray, slot_bytes: float, slots: int) -> Table:
+def _table(rows: np.ndarray, slot_bytes: float, slots: int, clock: Clock) -> Table:
     if len(rows) * (len(rows) + 1) // 2 * slots > _MOST_CELLS:
         raise CheckmateError(f"Rotor's table for {len(rows)} groups would be too large. Lower mem_slots.")
     # Sizes round up, so what fits in slots fits in bytes.
     memory = np.ceil(np.minimum(rows[:, 1:].T / slot_bytes, slots + 1) - 1e-9).astype(np.int64)
-    return Table(Costs(rows[:, 0].copy(), *map(np.ascontiguousarray, memory)), slots)
+    return Table(Costs(rows[:, 0].copy(), *map(np.ascontiguousarray, memory)), slots, clock)
 
 
-def _plan(chain: Chain, table: Table, slots: int) -> Plan | None:
+def _plan(chain: Chain, table: Table, slots: int, clock: Clock) -> Plan | None:
     if np.isinf(table.times[slots]):
         return None
     actions = list(table.actions(slots))
     length = sum(len(chain.groups[at].forward) for kind, at in actions if kind == "F")
-    return chain.plan(actions) if length <= most_steps(chain.numbered) else None
+    if length > most_steps(chain.numbered) or not clock.allows(STEP_S * (length + len(chain.numbered.of_op))):
+        return None
+    return chain.plan(actions)
 
 
 def _floor(task: Task) -> Plan | None:
@@ -71,11 +78,15 @@ def _floor(task: Task) -> Plan | None:
     chain = linearize(task.numbered, task.settings.common_nodes, MOST_GROUPS)
     if chain is None:
         return None
-    rows, slots = _measure(chain), task.settings.mem_slots
-    table = _table(rows, max(rows[:, 2].sum() + rows[:, 3:].max(), 1) / slots, slots)
-    feasible = np.flatnonzero(np.isfinite(table.times))
-    picks = [int(feasible[at]) for at in (0, 1, 2, 4, 8, 16, 32) if at < len(feasible)]
-    return task.best([keep_all(task.numbered), *(_plan(chain, table, slots) for slots in picks)])
+    plans, slots = [keep_all(task.numbered)], task.settings.mem_slots
+    with contextlib.suppress(OutOfTime):
+        task.check_plan(_MEASURING_PLANS)
+        rows = _measure(chain)
+        table = _table(rows, max(rows[:, 2].sum() + rows[:, 3:].max(), 1) / slots, slots, task.clock)
+        feasible = np.flatnonzero(np.isfinite(table.times))
+        picks = [int(feasible[at]) for at in (0, 1, 2, 4, 8, 16, 32) if at < len(feasible)]
+        plans += [_plan(chain, table, pick, task.clock) for pick in picks]
+    return task.best(plans)
 
 
 @solver("rotor", _floor, direct=True)
@@ -88,6 +99,7 @@ def rotor(task: Task) -> Outcome:
     room, slots = task.budget_bytes - task.numbered.bytes_of(chain.kept), task.settings.mem_slots
     if room <= 0:
         return Outcome(None)
-    table = _table(_measure(chain), room / slots, int(slots * _REACH[-1]))
-    plan = task.best([_plan(chain, table, int(slots * reach)) for reach in _REACH])
+    task.check_plan(_MEASURING_PLANS)
+    table = _table(_measure(chain), room / slots, int(slots * _REACH[-1]), task.clock)
+    plan = task.best([_plan(chain, table, int(slots * reach), task.clock) for reach in _REACH])
     return Outcome(plan, exhausted=bool(np.isfinite(table.times[slots])) and task.fits(plan))

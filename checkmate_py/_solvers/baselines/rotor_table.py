@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._core.jit import jit
 from ..chain import Action
+from ..clock import Clock
 
 
 class Costs(NamedTuple):
@@ -24,35 +25,37 @@ class Costs(NamedTuple):
     backward_peak: Any  # with `saved` and `gradient`
 
 
+_CELL_S = 1e-9  # what it usually takes to try one split for one number of slots
+
+
 @jit()
-def fill(costs: Costs, best: Any, split: Any) -> None:
+def fill(costs: Costs, best: Any, split: Any, t: int) -> None:
     """best[row(s, t), m] is the least forward time to reverse groups s..t in m slots; split 0 means save s whole."""
-    count, slots = len(costs.time), best.shape[1]
-    for t in range(count):
-        base = t * (t + 1) // 2
-        for s in range(t, -1, -1):
-            row = base + s
-            for m in range(
-                max(costs.gradient[t] + costs.saving_peak[s], costs.backward_peak[s], costs.saved[s]), slots
-            ):
-                best[row, m] = costs.time[s] + (best[row + 1, m - costs.saved[s]] if s < t else 0.0)
-            advance, need = 0.0, 0
-            for k in range(s + 1, t + 1):
-                advance += costs.time[k - 1]
-                need = max(need, costs.bare_peak[k - 1] + (costs.output[k - 2] if k - 1 > s else 0))
-                left, held = (k - 1) * k // 2 + s, costs.output[k - 1]
-                for m in range(max(costs.gradient[t] + need, held), slots):
-                    time = advance + best[base + k, m - held] + best[left, m]
-                    if time < best[row, m]:
-                        best[row, m], split[row, m] = time, k
+    base, slots = t * (t + 1) // 2, best.shape[1]
+    for s in range(t, -1, -1):
+        row = base + s
+        for m in range(max(costs.gradient[t] + costs.saving_peak[s], costs.backward_peak[s], costs.saved[s]), slots):
+            best[row, m] = costs.time[s] + (best[row + 1, m - costs.saved[s]] if s < t else 0.0)
+        advance, need = 0.0, 0
+        for k in range(s + 1, t + 1):
+            advance += costs.time[k - 1]
+            need = max(need, costs.bare_peak[k - 1] + (costs.output[k - 2] if k - 1 > s else 0))
+            left, held = (k - 1) * k // 2 + s, costs.output[k - 1]
+            for m in range(max(costs.gradient[t] + need, held), slots):
+                time = advance + best[base + k, m - held] + best[left, m]
+                if time < best[row, m]:
+                    best[row, m], split[row, m] = time, k
 
 
 class Table:
-    def __init__(self, costs: Costs, slots: int) -> None:
+    def __init__(self, costs: Costs, slots: int, clock: Clock | None = None) -> None:
         self.costs, count = costs, len(costs.time)
-        self._best = np.full((count * (count + 1) // 2, slots + 1), np.inf)
+        self._best = np.empty((count * (count + 1) // 2, slots + 1))
         self._split = np.zeros(self._best.shape, np.int16)
-        fill(costs, self._best, self._split)
+        for t in range(count):
+            (clock or Clock()).check(_CELL_S * t * t / 2 * slots)
+            self._best[t * (t + 1) // 2 :][: t + 1] = np.inf
+            fill(costs, self._best, self._split, t)
 
     @property
     def times(self) -> np.ndarray:

@@ -6,6 +6,6 @@ alone: touch that file after editing another.
 """
 
 from .kernel import anneal
-from .search import Search, compile_search
+from .search import Search, compile_search, setup_s
 
-__all__ = ["Search", "anneal", "compile_search"]
+__all__ = ["Search", "anneal", "compile_search", "setup_s"]

@@ -8,6 +8,7 @@ from . import tables as T
 from .kernel import anneal
 
 _LEAST_EPOCH = 500
+_SETUP_S = 8e-6  # for each variant
 _MOVES_PER_CALL = 40_000  # some tens of milliseconds, after which the caller may stop the search
 
 
@@ -21,7 +22,7 @@ class Search:
             numbered.of_op
         )
         self._step_time = self._step_time or float(t.time.max()) or 1.0
-        self._epoch = max(_LEAST_EPOCH, 2 * len(numbered.of_op))
+        self._epoch = min(max(_LEAST_EPOCH, 2 * len(numbered.of_op)), _MOVES_PER_CALL)
         t.ints[T.RANDOM] = (seed * 0x9E3779B97F4A7C15 + 1) % 2**63
         t.ints[T.BUDGET] = budget_bytes
         t.ints[T.BEST_PEAK], t.floats[T.BEST_TIME] = numbered.peak(plan), numbered.time(plan)
@@ -61,6 +62,11 @@ class Search:
             count = max(min(_MOVES_PER_CALL // self._epoch, int(epochs - done)), 1)
             anneal(self._addresses, count, self._epoch, self._step_time * hot * cooling**done, cooling)
             done += count
+
+
+def setup_s(numbered: NumberedProblem) -> float:
+    """What it usually takes to make a `Search`."""
+    return _SETUP_S * len(numbered.variants)
 
 
 def compile_search() -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from ..numbered import NOTHING, NumberedProblem, Plan
+from ..numbered import NOTHING, NumberedProblem, Plan, remembered
 from .compiler import pointers_to
 
 # Steps live in blocks with room to spare, so an insertion shifts few others. A position is block * SLOTS + slot.
@@ -88,42 +88,23 @@ def addresses_of(tables: Tables) -> np.ndarray:
 
 
 def make_tables(numbered: NumberedProblem, plan: Plan) -> Tables:
-    variants, ops, values = numbered.variants, len(numbered.of_op), len(numbered.sizes)
+    fixed, ops, values = _fixed_tables(numbered), len(numbered.of_op), len(numbered.sizes)
     max_steps = max(6 * ops, 2 * len(plan)) + 64
     leaves = 1 << (max_steps // FILL + 1).bit_length()
-    touched = [len(variant.inputs) + len(variant.outputs) for variant in variants]
-    event_limit = 6 * sum(max(touched[k] for k in group) for group in numbered.of_op) + 2 * sum(
-        touched[k] for k in plan
-    )
-
-    def array(items: Sequence[int]) -> np.ndarray:
-        return np.array(items, np.int64)
+    touched = np.diff(fixed["touch_start"][::2])
+    most_touched = np.maximum.reduceat(touched, [group.start for group in numbered.of_op])
+    event_limit = int(6 * most_touched.sum() + 2 * touched[plan].sum())
 
     def zeros(length: int) -> np.ndarray:
         return np.zeros(length, np.int64)
 
-    def lists(name: str, items: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
-        return {f"{name}_start": array([0, *accumulate(map(len, items))]), name: array(list(chain(*items)))}
-
     ints = zeros(INT_COUNT)
     ints[[VALUES, OPS, MAX_STEPS, EVENT_LIMIT]] = values, ops, max_steps, event_limit
     return Tables(
+        **fixed,
         ints=ints,
         floats=np.zeros(FLOAT_COUNT),
-        op=array([variant.op for variant in variants]),
-        time=np.array([variant.time for variant in variants], np.float64),
-        extra=array([variant.extra_bytes for variant in variants]),
-        overwrites=array([variant.overwrites for variant in variants]),
-        harmless=array([_harmless(numbered, k) for k in range(len(variants))]),
-        **lists("touch", [side for variant in variants for side in (variant.inputs, variant.outputs)]),
-        **lists("better", [_better(numbered, k) for k in range(len(variants))]),
-        **lists("variants", numbered.useful),
-        least_runs=array([not optional for optional in numbered.optional]),
-        most_runs=array([1 if once else max_steps for once in numbered.once]),
         runs=zeros(ops),
-        size=array(numbered.sizes),
-        is_result=array([value in numbered.results for value in range(values)]),
-        **lists("producers", numbered.producers),
         events_start=zeros(values + 1),
         events_end=zeros(values),
         events=zeros(event_limit + (SPARE_EVENTS + 1) * values),
@@ -133,6 +114,34 @@ def make_tables(numbered: NumberedProblem, plan: Plan) -> Tables:
         total=zeros(2 * leaves),
         highest=zeros(2 * leaves),
         log=zeros(4 * LOG_LENGTH),
+    )
+
+
+@remembered
+def _fixed_tables(numbered: NumberedProblem) -> dict[str, np.ndarray]:
+    """Those that the search only reads."""
+    variants = numbered.variants
+
+    def array(items: Sequence[int]) -> np.ndarray:
+        return np.array(items, np.int64)
+
+    def lists(name: str, items: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+        return {f"{name}_start": array([0, *accumulate(map(len, items))]), name: array(list(chain(*items)))}
+
+    return dict(
+        op=array([variant.op for variant in variants]),
+        time=np.array([variant.time for variant in variants], np.float64),
+        extra=array([variant.extra_bytes for variant in variants]),
+        overwrites=array([variant.overwrites for variant in variants]),
+        harmless=array([_harmless(numbered, k) for k in range(len(variants))]),
+        **lists("touch", [side for variant in variants for side in (variant.inputs, variant.outputs)]),
+        **lists("better", [_better(numbered, k) for k in range(len(variants))]),
+        **lists("variants", numbered.useful),
+        least_runs=array([not optional for optional in numbered.optional]),
+        most_runs=array([1 if once else FAR for once in numbered.once]),
+        size=array(numbered.sizes),
+        is_result=array([value in numbered.results for value in range(len(numbered.sizes))]),
+        **lists("producers", numbered.producers),
     )
 
 
