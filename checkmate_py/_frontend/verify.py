@@ -15,11 +15,12 @@ from .._live.stand_ins import Listener, standing_in
 from .._measure.agreement import Reference, describe_drift
 from .._measure.lazy import lazy_layers_built
 from .._measure.trainee import Outcome, Trainee
+from .._rewrites import RELEASE
 from .._torch.device import is_out_of_memory
 from .api import Model, read_call
 from .functions import Function, module_for, name_of
 from .live import parts_of
-from .planned import engines, planned_forwards
+from .planned import PlannedForward, engines, planned_forwards
 
 
 @dataclass(frozen=True)
@@ -78,19 +79,33 @@ def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mappin
     if isinstance(module, Function):
         module = _WithParts(module, *parts_of(module, call))
     trainee = Trainee(module, *call, any(forward.planner.options.drop_logits for forward in forwards))
-    with lazy_layers_built(trainee):
+    with contextlib.ExitStack() as stack:
+        for account in filter(None, (forward.planner.account for forward in forwards)):
+            stack.enter_context(account.as_it_is_now(trainee.device))
+        stack.enter_context(lazy_layers_built(trainee))
         ours = trainee.outcome()
         for engine in engines(module):
             engine.release()  # so that what it keeps between steps is counted
         peak_bytes = trainee.peak_bytes()
-        own = forwards[0].engine if is_whole else None
-        budget_bytes = own.schedule.budget_bytes if own and own.schedule else None
+        budget_bytes = _budget_bytes(forwards[0], trainee) if is_whole else None
         try:
             return Verdict(peak_bytes, budget_bytes, *_beside_eager(trainee, ours))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             return Verdict(peak_bytes, budget_bytes)
+
+
+def _budget_bytes(forward: PlannedForward, trainee: Trainee) -> int | None:
+    """The trainee's step holds its gradients, also where a real one releases them."""
+    schedule, account = forward.engine and forward.engine.schedule, forward.planner.account
+    if schedule is None:
+        return None
+    releases = RELEASE in schedule.rewrites
+    if account and account.latest:
+        releases = account.latest.releases_gradients
+        return account.allowance().pass_bytes(releases) + releases * trainee.gradient_bytes
+    return schedule.budget_bytes + releases * trainee.gradient_bytes
 
 
 def _beside_eager(trainee: Trainee, ours: Outcome) -> tuple[int, float, str]:

@@ -44,6 +44,12 @@ class Trainee:
         weights = {name: weight for name, weight in self.model.named_parameters() if not is_lazy(weight)}
         return {**weights, **{f"input {at}": x for at, x in enumerate(self.inputs)}}
 
+    @property
+    def gradient_bytes(self) -> int:
+        """Of the weights, with the most that the allocator can add."""
+        most = hardware(self.device).rounding().most
+        return sum(most(weight.nbytes) for weight in self.model.parameters() if weight.requires_grad)
+
     def step(self, gain: float = 1.0) -> Outcome:
         """The outputs and the gradients, by name. No `.grad` is written, so no optimizer or DDP hook runs.
 

@@ -1,7 +1,8 @@
 """Keeps a whole training run within a limit: works out, call by call, what is left for the pass."""
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -46,6 +47,7 @@ class Account:
         self._census: Census | None = None
         self._allowance: Allowance | None = None
         self._capacity_bytes: int | None = None
+        self._held_bytes: int | None = None  # by all tensors, if that is not to be counted now
         self._calls, self._next_search_s, self._may_search, self._other_bytes = 0, 0.0, True, 0
         self._counted: list[Tensor] = []
         self._signs: tuple[Any, ...] = ()
@@ -80,6 +82,16 @@ class Account:
         self._inputs = []
         if was_refused:
             self._census, self._capacity_bytes, self._calls = None, None, 0
+
+    @contextlib.contextmanager
+    def as_it_is_now(self, device: torch.device) -> Iterator[None]:
+        """What is allocated inside does not count: it is there for a check, and not for the training."""
+        allocated_bytes = hardware(device).allocated_bytes()
+        self._held_bytes = Holdings.find().nbytes(device) if allocated_bytes is None else allocated_bytes
+        try:
+            yield
+        finally:
+            self._held_bytes = None
 
     def meet(self, device: torch.device, arguments: Sequence[Any]) -> None:
         """Tells of the device that a captured call runs on, and of the tensors that it reads."""
@@ -124,6 +136,7 @@ class Account:
         census = self._current_census(device)
         if (allocated_bytes := hardware(device).allocated_bytes()) is not None:
             held_bytes = allocated_bytes - sum(each.need.kept_bytes for each in waiting)
+        held_bytes = held_bytes if self._held_bytes is None else self._held_bytes
         input_bytes = sum(own_bytes(tensor, device) for tensor in {id(t): t for t in self._inputs}.values())
         own, foreign = census.gradients(self.hooks.releasing)
         known_bytes = census.held_bytes + input_bytes + own.present_bytes + foreign.present_bytes
@@ -167,10 +180,9 @@ class Account:
         """Finds the optimizers and DDP. Returns the bytes of all tensors, where the allocator keeps no count."""
         began, holdings, weights = time.monotonic(), Holdings.find(), self._weights()
         self._optimizers = Optimizers.of(self.optimizer, holdings, weights, device)
-        viewing = (each for each in holdings.replicated if getattr(each, "gradient_as_bucket_view", False))
-        self._in_buckets = {id(weight) for each in viewing for weight in each.module.parameters()}
+        self._in_buckets = holdings.in_buckets()
         self._census, self._may_search = None, False
-        found = 0 if hardware(device).allocated_bytes() is not None else holdings.nbytes(device, self._in_buckets)
+        found = 0 if hardware(device).allocated_bytes() is not None else holdings.nbytes(device)
         self._next_search_s = began + (time.monotonic() - began) / _SEARCH_SHARE
         return found
 

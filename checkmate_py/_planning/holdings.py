@@ -48,9 +48,15 @@ class Holdings:
 
         return Holdings(instances(Tensor), instances(Optimizer), instances(DistributedDataParallel))
 
-    def nbytes(self, device: torch.device, in_buckets: set[int]) -> int:
+    def in_buckets(self) -> set[int]:
+        """The ids of the weights whose gradients are views of DDP's buckets."""
+        viewing = (each for each in self.replicated if getattr(each, "gradient_as_bucket_view", False))
+        return {id(weight) for each in viewing for weight in each.module.parameters()}
+
+    def nbytes(self, device: torch.device) -> int:
         """With the weights' gradients, and with DDP's buckets, which have their size. Python holds neither."""
         weights = [tensor for tensor in self.tensors if isinstance(tensor, Parameter) and tensor.is_leaf]
+        in_buckets = self.in_buckets()
         found = storages([*self.tensors, *(weight.grad for weight in weights)], device)
         views = storages((weight.grad for weight in weights if id(weight) in in_buckets), device)
         shared = {id(w): w for each in self.replicated if hasattr(each, "reducer") for w in each.module.parameters()}

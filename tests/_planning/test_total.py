@@ -32,7 +32,7 @@ def rows(count=128):
 @pytest.fixture
 def ambient():
     """What earlier tests have left in this process."""
-    return Holdings.find().nbytes(CPU, set())
+    return Holdings.find().nbytes(CPU)
 
 
 def limited(model, nbytes, **options):
@@ -338,3 +338,16 @@ def test_a_live_share_stays_that_of_the_largest_batch():
     first, *later = cm.schedules(model)
     assert first.inputs[0].shape == (1024, 128)
     assert {schedule.budget_bytes for schedule in later} <= {int(0.6 * first.eager_peak_bytes)}
+
+
+@both
+def test_verify_does_not_count_its_own_copies(capture, ambient):
+    model, x = layers(), rows()
+    limited(model, ambient + 4 * WEIGHTS + 700 * KIB, capture=capture)
+    assert cm.verify(model, x)
+    for _ in range(2):
+        model(x).backward()
+    assert "release" in cm.schedules(model)[-1].rewrites
+    verdict = cm.verify(model, x)
+    assert verdict
+    assert verdict.budget_bytes <= WEIGHTS + 700 * KIB
