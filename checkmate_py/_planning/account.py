@@ -154,7 +154,7 @@ class Account:
             max(cost.state_bytes, census.state_bytes), temporary_bytes, self._other_bytes, margin_for(limit_bytes),
             self._optimizers.counted.name,
         )  # fmt: skip
-        is_second_call = any(each.caller is self._caller for each in waiting)
+        is_second_call = self._caller is not None and self._caller.is_second_call(waiting)
         # Autograd sums the gradients of a model's waiting passes before it adds them to `.grad`.
         summed_bytes = census.trained_bytes if is_second_call else 0
         return Allowance(

@@ -9,6 +9,7 @@ import torch
 
 from .._core.problem import Problem, Step
 from .._core.simulator import simulate
+from .._torch import private_autograd
 
 log = logging.getLogger("checkmate_py")
 
@@ -58,9 +59,12 @@ class Caller:
     def __init__(self) -> None:
         self._has_told = False
 
+    def is_second_call(self, waiting: Sequence[Pass]) -> bool:
+        return any(each.caller is self for each in waiting) and not _is_in_backward()
+
     def note_second_call(self, name: str, device: torch.device) -> None:
         """For a model with a budget, before a pass."""
-        if not self._has_told and _waiting and any(each.caller is self for each in waiting_passes(device)):
+        if not self._has_told and _waiting and self.is_second_call(waiting_passes(device)):
             self._has_told = True
             log.warning(
                 "%s is called again before an earlier call's backward. Each call takes a budget of its own. %s.",
@@ -79,6 +83,11 @@ def waiting_passes(device: torch.device) -> list[Pass]:
 def claimed_bytes(passes: Sequence[Pass]) -> int:
     """What they keep, and for each model the most that one of them needs beyond that, in whichever order they run."""
     beyond: dict[Caller, int] = {}
-    for each in passes:
+    for each in () if _is_in_backward() else passes:
         beyond[each.caller] = max(beyond.get(each.caller, 0), each.need.peak_bytes - each.need.kept_bytes)
     return sum(each.need.kept_bytes for each in passes) + sum(beyond.values())
+
+
+def _is_in_backward() -> bool:
+    """A checkpoint around the model calls it there. That call is over before any waiting pass goes on."""
+    return private_autograd.backward_pass() >= 0

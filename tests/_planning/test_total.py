@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -351,3 +352,14 @@ def test_verify_does_not_count_its_own_copies(capture, ambient):
     verdict = cm.verify(model, x)
     assert verdict
     assert verdict.budget_bytes <= WEIGHTS + 700 * KIB
+
+
+@pytest.mark.parametrize("has_total", [False, True])
+def test_a_checkpoint_around_the_model_makes_no_second_call(has_total, ambient, caplog):
+    model, x, memory = layers(), rows(), 4 * WEIGHTS + 700 * KIB
+    model = limited(model, ambient + memory) if has_total else optimized(model, 2 * WEIGHTS)
+    around = partial(torch.utils.checkpoint.checkpoint, model, use_reentrant=False)
+    assert 3 * WEIGHTS + x.nbytes + later_peak(stepper(around, torch.optim.AdamW(model.parameters()), [x])) <= (
+        memory if has_total else 5 * WEIGHTS + x.nbytes
+    )
+    assert "called again" not in caplog.text
