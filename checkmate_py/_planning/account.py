@@ -163,7 +163,7 @@ class Account:
             prefers_release=self._for_any_pass or has_hooks or census.has_bucket_views or own.present_bytes > 0,
             hook_bytes=cost.one_step_bytes if has_hooks else 0,
             waiting_bytes=claimed_bytes(waiting) + summed_bytes, is_second_call=is_second_call,
-            could_use_expandable_segments=hardware(device).rounding().slack > 0,
+            could_use_expandable_segments=hardware(device).has_fixed_segments(),
         )  # fmt: skip
 
     def _is_whole_device(self) -> bool:

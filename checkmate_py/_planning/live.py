@@ -31,6 +31,8 @@ from .search import Eager
 
 log = logging.getLogger("checkmate_py")
 
+_FLOOR_SHARE = 1 / 4  # of the work, for the solver's own search for a floor. If it finds no schedule, `Floor` follows
+
 
 @dataclass
 class LiveCall:
@@ -107,7 +109,8 @@ def _solved(call: LiveCall, options: Options) -> Schedule:
             data = None if settings.write_model else disk_cache.read("solutions", key)
             if _with_own_times(problem, data) is None:
                 start = floor.steps if budget.kind == "min" else ()
-                data = solution_to_data(solve_with(problem, Budget("bytes", budget_bytes), settings, start))
+                brief = replace(settings, floor_s=settings.floor_s * _FLOOR_SHARE)
+                data = solution_to_data(solve_with(problem, Budget("bytes", budget_bytes), brief, start))
                 disk_cache.write("solutions", key, data)
         return data
 
