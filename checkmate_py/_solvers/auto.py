@@ -71,12 +71,12 @@ class _Incumbent:
 
     def seed(self) -> None:
         """Each baseline's plan as it is, so that none is better, and with other variants."""
-        self.offer(best_seed(self.numbered, self.task.budget_bytes))
+        self.offer(best_seed(self.numbered, self.task.budget_bytes, self.task.clock.share(_SEED_SHARE)))
         task = replace(self.task, clock=self.task.clock.share(_SEED_SHARE))
         makers = [plan_by_blocks, *(lambda t, run=s.run: run(t).plan for s in SOLVERS.values() if s.direct)]
         for make in makers:
             with contextlib.suppress(OutOfTime):
-                task.clock.check()
+                task.check_plan(12)
                 if plan := make(task):
                     self.offer(plan, *(swap_variants(self.numbered, plan, prefer) for prefer in (fastest, leanest)))
             if make is plan_by_blocks and not task.settings.is_patient:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from .._core.errors import CheckmateError, brief
-from .numbered import NOTHING, NumberedProblem, Plan
+from .numbered import NOTHING, NumberedProblem, Plan, remembered
 from .plans import plain_plan, realize, swap_variants, turn_of
 
 # A value is common, and does not prevent a cut, if it is tiny beside the largest, or is read again and again over
@@ -51,6 +51,11 @@ class Chain:
 def linearize(
     numbered: NumberedProblem, common_nodes: Collection[str] = (), most_groups: int | None = None
 ) -> Chain | None:
+    return _linearize(numbered, tuple(common_nodes), most_groups)
+
+
+@remembered
+def _linearize(numbered: NumberedProblem, common_nodes: tuple[str, ...], most_groups: int | None) -> Chain | None:
     """Cut forward at its articulation points, and give each backward op to the group whose values it reads."""
     named = _named(numbered, common_nodes)
     plain = plain_plan(numbered)

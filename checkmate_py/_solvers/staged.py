@@ -121,7 +121,8 @@ def lowest_peak(
     if not base:
         return base
     plans = [
-        swap_variants(numbered, in_stage_order(numbered, plan), prefer) for plan in (base, *segmented(numbered, base))
+        swap_variants(numbered, in_stage_order(numbered, plan), prefer)
+        for plan in (base, *segmented(numbered, base, task.clock))
     ]
     return task.best([task.numbered.adopt(numbered, plan) for plan in plans])
 
@@ -157,6 +158,8 @@ def solve_stages(task: Task, numbered: NumberedProblem, stages: list[Stage]) -> 
 def solve_if_small(task: Task) -> Plan | None:
     """The whole MILP with every variant, where it takes next to no time."""
     numbered, clock = task.numbered, task.clock.within(_SMALL_TIME_S)
+    if len(numbered.of_op) > _SMALL_BINARIES:
+        return None
     try:
         stages = make_stages(numbered, list(range(len(numbered.of_op))), most=_SMALL_BINARIES)
         milp = Milp(numbered, candidates_at(numbered, stages, places_of(stages), {}), task.budget_bytes, clock)
