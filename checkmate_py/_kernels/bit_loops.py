@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from .._core.compile_ahead import compile_ahead
 from .._core.jit import jit
 
 _kernel = jit()
@@ -38,10 +37,6 @@ def scale(x: Any, bits: Any, out: Any, on: float, off: float, blocks: bool) -> N
             number, is_set = plane[i] if x is None else source[i], bits[i] & bit != 0
             product = number * (on if is_set else off)
             plane[i] = product if is_set | (not blocks) else off
-
-
-def start_warm_up() -> None:
-    compile_ahead(warm_up_bits, pack, unpack, scale)
 
 
 def warm_up_bits() -> None:

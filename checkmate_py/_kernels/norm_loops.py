@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .._core.compile_ahead import compile_ahead
 from .._core.jit import jit
 
 _RUN = 256
@@ -117,11 +116,6 @@ def spread_of_output(weight: Any, inverse_std: Any, spread: Any) -> None:
     for k in range(len(inverse_std)):
         scale = np.float64(weight[k] if len(weight) else 1)
         spread[0, k], spread[1, k] = 1 / scale, scale * inverse_std[k]
-
-
-def start_warm_up() -> None:
-    forward = guess_mean, add_across, add_along, statistics, normalizing_factors, mix
-    compile_ahead(warm_up_norms, *forward, spread_of_input, spread_of_output, gradient_factors)
 
 
 def warm_up_norms() -> None:

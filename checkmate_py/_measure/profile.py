@@ -29,6 +29,7 @@ from .._rewrites.loss_head import slice_bytes
 from .._torch import private
 from .._torch.allocator import highest
 from .._torch.device import hardware, is_out_of_memory
+from .._torch.ops import product_kind
 from .measurements import Measurement, StoredMeasurements
 from .samples import Samples, usual_variant
 from .stopwatch import Stopwatch
@@ -39,7 +40,8 @@ log = logging.getLogger("checkmate_py")
 CLEAR_WIN = 0.05  # a variant must win by this share to count as faster than eager's. Less than that is noise
 
 _STEADY_S = 1e-3  # a shorter time says little about the machine's speed
-_LONG_S = 0.1  # beside this, setting up a library is next to nothing
+# Beside these times, it hardly counts that a library is set up, or a product's kernel for one shape.
+_LONG_S, _LONG_PRODUCT_S = 0.1, 6e-3
 
 # Profiles taken side by side would spoil each other, and they borrow the global generator.
 one_at_a_time = threading.RLock()
@@ -133,12 +135,16 @@ class Profiler:
                 yield
             finally:
                 self._stored.save()
-                self._stopwatch.release()
+                self._release()
 
     def tidy(self) -> None:
         """Leave nothing cached of the blocks that timing took, for the first step's gradients to be cut from."""
-        self._stopwatch.release()
+        self._release()
         self._hardware.release_cached()
+
+    def _release(self) -> None:
+        self._stopwatch.release()
+        self._samples.keep_for([])
 
     def _look_up(self, key: str, timed: bool) -> bool:
         def will_do() -> bool:
@@ -214,6 +220,7 @@ class Profiler:
     def _run_on(
         self, graph: Graph, node: Node, variants: list[GraphVariant], timed: bool, all_real: bool
     ) -> list[_Outcome]:
+        self._samples.keep_for(variants)
         self._hardware.before_first_use(*(variant.function for variant in variants))
         found: list[Any] = [None] * len(variants)
         steps: dict[int, Callable[[], object]] = {}
@@ -299,11 +306,13 @@ class Profiler:
 
 def _may_have_started_up(variant: GraphVariant, taken_s: float) -> bool:
     """A library sets itself up at its first call. An op from outside PyTorch may compile a kernel at every shape."""
-    function, is_new = variant.function, variant.function not in _has_started
+    function, is_op = variant.function, isinstance(variant.function, private.OpOverload)
     if isinstance(function, private.OpOverload) and function.namespace != "aten":
         return True
-    _has_started.add(function)
-    return is_new and taken_s < _LONG_S
+    if function not in _has_started:
+        _has_started.add(function)
+        return taken_s < _LONG_S
+    return taken_s < _LONG_PRODUCT_S and (variant.family == "convolution" or bool(is_op and product_kind(function)))
 
 
 def least_bytes(variant: GraphVariant) -> int:

@@ -4,8 +4,11 @@ Weights and inputs are the real ones. Activations are noise. Indices, offsets an
 forward as leads to them, because a wrong one can trip an assert that kills the CUDA context, or make an op look free.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -20,10 +23,12 @@ from .._torch.ops import is_pointwise
 
 _NOISE_BLOCK = 65_521
 _NOISE = np.random.default_rng(0).uniform(0.1, 0.9, 2 * _NOISE_BLOCK).astype(np.float32)
-_SMALL_BYTES = 2**20
+_SMALL_BYTES, _SHARED_BYTES = 2**20, 2**18
 # Ops that cost the same on any integers, and ops whose notes to their backward are valid whatever the activations.
 _TAKE_ANY = {"_to_copy", "all", "any", "cat", "clone", "copy_", "native_dropout_backward", "sum"}
 _MAKE_NOTES = ("attention", "batch_norm", "dropout", "max_pool")
+
+_Kind = tuple[int, torch.dtype, torch.device]
 
 
 class Samples:
@@ -32,6 +37,8 @@ class Samples:
     def __init__(self, arguments: Sequence[Any], real_layouts: Mapping[Value, Layout]) -> None:
         self._arguments, self._real_layouts = arguments, real_layouts
         self._random = np.random.default_rng(0)
+        self._noises: dict[tuple[_Kind, int], Tensor] = {}  # numbered, as an op may read several of one kind
+        self._overwritten: set[tuple[_Kind, int]] = set()
 
     def computed(
         self, graph: Graph, node: Node, variants: Sequence[GraphVariant], everything: bool
@@ -52,12 +59,38 @@ class Samples:
     def operands(
         self, graph: Graph, variant: GraphVariant, known: dict[Value, Tensor]
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
-        """The arguments of the variant as a `standalone` function. What `known` lacks is added to it."""
-        for value in variant.reads:
-            if value.layout and value not in known:
-                known[value] = self._make_up(value) if value.source is None else self._input(graph, value.source)
-        sources = {value.source: known[value] for value in variant.reads if value.source is not None}
-        return sources, [known[value] for value in variant.inputs if value.layout]
+        """The arguments of the variant as a `standalone` function. What `known` lacks is made up."""
+        tensors, counts = {}, Counter[_Kind]()
+        for value in (value for value in variant.reads if value.layout):
+            layout = self._layout(value)
+            if value not in known and value.source is None and _is_shared(layout):
+                counts[_kind(layout)] += 1
+                tensors[value] = self._shared(layout, counts[_kind(layout)], value is variant.overwrites)
+                continue
+            if value not in known:
+                known[value] = self._make_up(layout) if value.source is None else self._input(graph, value.source)
+            tensors[value] = known[value]
+        sources = {value.source: tensor for value, tensor in tensors.items() if value.source is not None}
+        return sources, [tensors[value] for value in variant.inputs if value.layout]
+
+    def keep_for(self, variants: Sequence[GraphVariant]) -> None:
+        """Call this before each op. Of the large tensors of noise, it lets go all that these variants cannot take."""
+        layouts = ([self._layout(value) for value in variant.inputs if value.layout] for variant in variants)
+        wanted = reduce(or_, (Counter(map(_kind, each)) for each in layouts), Counter[_Kind]())
+        places = {(kind, number) for kind, number in self._noises if number <= wanted[kind]} - self._overwritten
+        self._noises, self._overwritten = {place: self._noises[place] for place in places}, set()
+
+    def _layout(self, value: Value) -> Layout:
+        return self._real_layouts.get(value, value.whole.layout)
+
+    def _shared(self, layout: Layout, number: int, is_overwritten: bool) -> Tensor:
+        """Filling a large tensor takes as long as many an op, so one serves all the variants, and the next op."""
+        place = _kind(layout), number
+        if place not in self._noises:
+            self._noises[place] = self._make_up(layout)
+        if is_overwritten:
+            self._overwritten.add(place)
+        return self._noises[place].as_strided(layout.size, layout.stride)
 
     def _input(self, graph: Graph, source: int) -> Tensor:
         """Small ones are all copied, because some ops write to their statistics without saying so."""
@@ -68,9 +101,8 @@ class Samples:
         span = tensor.as_strided((layout.nbytes // layout.dtype.itemsize,), (1,))
         return span.clone().as_strided(layout.size, layout.stride)
 
-    def _make_up(self, value: Value) -> Tensor:
+    def _make_up(self, layout: Layout) -> Tensor:
         """Floats lie inside (0, 1), where probabilities, logarithms and roots are all defined. Integers are one."""
-        layout = self._real_layouts.get(value, value.whole.layout)
         flat = torch.empty(layout.nbytes // layout.dtype.itemsize, dtype=layout.dtype, device=layout.device)
         if layout.dtype.is_floating_point or layout.dtype.is_complex or layout.dtype == torch.bool:
             noise = torch.from_numpy(self._noise(min(len(flat), _NOISE_BLOCK) or 1))
@@ -85,6 +117,14 @@ class Samples:
     def _noise(self, length: int) -> np.ndarray:
         start = self._random.integers(_NOISE_BLOCK)
         return _NOISE[start : start + length]
+
+
+def _kind(layout: Layout) -> _Kind:
+    return layout.nbytes, layout.dtype, layout.device
+
+
+def _is_shared(layout: Layout) -> bool:
+    return layout.dtype.is_floating_point and layout.nbytes >= _SHARED_BYTES
 
 
 def makers_for(graph: Graph, node: Node, variants: Sequence[GraphVariant]) -> list[GraphVariant]:

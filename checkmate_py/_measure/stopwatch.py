@@ -9,7 +9,8 @@ import torch
 from .._torch.device import hardware, is_out_of_memory
 
 _MOST_RUNS = 3
-_ENOUGH_S = 4e-3  # in a run this long, what a kernel sets up for a new shape hardly counts
+_ENOUGH_S = 1e-3
+_LEAST_FIRST_S = 3e-4  # in a shorter first run, watching the allocator takes too large a share
 _SUSPECT = 4  # times the fastest variant's: such a run may have compiled a kernel, or been interrupted
 _EVICTS_ITSELF = 8  # an op that touches this many times the caches' size finds next to nothing there anyway
 
@@ -24,13 +25,14 @@ class Stopwatch:
     ) -> dict[int, float]:
         """Each step has run once, which took `first_s` where that is known. A step may run out of memory.
 
-        Short steps run again, in turn, so that a slow spell hits all alike. A step of training gets its ops' usual
-        times and not their best, so the median counts.
+        A first run is the best guide: a step of training does not find an op's code and tensors in the caches either.
+        The others run again, in turn, so that a slow spell hits all alike. Their usual time counts, not their best.
         """
         most_s = _SUSPECT * min(first_s.values(), default=0)
-        times = {at: [first_s[at]] if _ENOUGH_S <= first_s.get(at, 0) <= most_s else [] for at in steps}
+        times = {at: [first_s[at]] if _LEAST_FIRST_S <= first_s.get(at, 0) <= most_s else [] for at in steps}
+        again = {at: seen for at, seen in times.items() if not seen}
         for _ in range(_MOST_RUNS):
-            for at, seen in times.items():
+            for at, seen in again.items():
                 if sum(seen) < _ENOUGH_S:
                     seen.append(self._time_s(steps[at], touched_bytes))
         return {at: statistics.median_low(seen) for at, seen in times.items() if max(seen) < math.inf}

@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from .. import _solvers
-from .._kernels import bit_loops, norm_loops
+from .. import _kernels, _solvers
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -11,7 +10,5 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 def start_warm_up(model: nn.Module, exact: bool) -> None:
     """It returns at once. A kernel that is not foreseen here is compiled at its first call."""
     if any(weight.is_cpu for weight in model.parameters()):
-        if not exact and any(isinstance(module, _BATCH_NORMS) for module in model.modules()):
-            norm_loops.start_warm_up()
-        bit_loops.start_warm_up()
+        _kernels.start_warm_up(not exact and any(isinstance(module, _BATCH_NORMS) for module in model.modules()))
     _solvers.start_warm_up()
