@@ -1,34 +1,62 @@
 """What planning costs.
 
-python benchmarks/planning.py first-step    # ResNet-50 with empty caches, and then in a second process
+python benchmarks/planning.py first-step    # by phase: with empty caches, with compiled kernels, and with a schedule
 python benchmarks/planning.py lengths       # fifty sequence lengths against one, longest first
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import random
+import re
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 import workloads
+from training import reuse_freed_memory
 
 import checkmate_py as cm
 
 
-def one_first_step() -> float:
-    model, inputs = workloads.resnet50()
-    start = time.perf_counter()
-    cm.optimize(model, "33%")(*inputs).backward()
-    return time.perf_counter() - start
+class Phases(logging.Handler):
+    """Adds up the log's lines. A phase of under two seconds has none, and a wait for kernels lies inside another."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = Counter[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.match(r"(\w+)[^:\n]*(?<!so far): (\d+) s\b", record.getMessage()):
+            self.seconds[found[1].lower()] += int(found[2])
 
 
-def first_step() -> None:
-    for label in ("empty caches", "second process"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(f"{label:16}{pool.submit(one_first_step).result():.0f} s", flush=True)
+def one_first_step(name: str) -> str:
+    reuse_freed_memory()
+    logging.getLogger("checkmate_py").setLevel(logging.INFO)
+    logging.getLogger("checkmate_py").addHandler(phases := Phases())
+    model, inputs = workloads.WORKLOADS[name][0](1)
+    times = [time.perf_counter()]
+    cm.optimize(model, "40%")
+    for _ in range(2):
+        model(*inputs).backward()
+        times.append(time.perf_counter())
+    parts = ", ".join(f"{phase} {seconds}" for phase, seconds in phases.seconds.items())
+    return f"first step {times[1] - times[0]:5.1f} s, second {times[2] - times[1]:4.1f} s   {parts}"
+
+
+def first_step(names: list[str]) -> None:
+    """Each in a process of its own."""
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["NUMBA_CACHE_DIR"] = f"{folder}/kernels"
+            for label, cache in (("empty caches", "a"), ("compiled kernels", "b"), ("cached schedule", "b")):
+                os.environ["CHECKMATE_CACHE"] = f"{folder}/{cache}"
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                    print(f"{name:14}{label:18}{pool.submit(one_first_step, name).result()}", flush=True)
 
 
 def lengths() -> None:
@@ -52,5 +80,10 @@ def lengths() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["first-step", "lengths"])
-    with tempfile.TemporaryDirectory() as os.environ["CHECKMATE_CACHE"]:
-        {"first-step": first_step, "lengths": lengths}[parser.parse_args().part]()
+    parser.add_argument("workloads", nargs="*", default=["resnet50", "densenet121", "gpt2"], help="for first-step")
+    options = parser.parse_args()
+    if options.part == "first-step":
+        first_step(options.workloads)
+    else:
+        with tempfile.TemporaryDirectory() as os.environ["CHECKMATE_CACHE"]:
+            lengths()

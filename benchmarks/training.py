@@ -56,10 +56,11 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
-def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit: float) -> nn.Module:
+def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit: float | None) -> nn.Module:
     kind, _, share = contender.partition(":")
     if kind in PLANNED:
-        cm.optimize(model, int(float(share) * eager_peak_bytes), time_limit=time_limit, **PLANNED[kind])
+        limit = {"time_limit": time_limit} if time_limit else {}
+        cm.optimize(model, int(float(share) * eager_peak_bytes), **limit, **PLANNED[kind])
     elif kind in COMPILERS:
         compile_within(float(share), model, COMPILERS[kind])
     elif kind not in ("blocks", "channels-last", "channels-last-blocks"):
@@ -141,6 +142,8 @@ def compare(name: str, options: argparse.Namespace) -> bool:
                 print(schedule)
             shares = schedule.peak_bytes / peaks[contender], schedule.time_s / times[contender]
             notes[contender] += "; predicted/measured peak {:.4f}, time {:.2f}".format(*shares)
+            # The machine's speed drifts between planning and now, and that cancels in the ratio to eager's step.
+            notes[contender] += f", time over eager's {shares[1] * times['eager'] / schedule.eager_time_s:.2f}"
             sound &= drifts[contender] <= 1 and peaks[contender] <= schedule.budget_bytes
     for contender, trainee in trainees.items():
         memory = f"{format_bytes(peaks[contender]):>10} x{peaks[contender] / peaks['eager']:.2f}"
@@ -161,7 +164,7 @@ def main() -> int:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--time-limit", type=float, default=30, help="of each solve, in seconds")
+    parser.add_argument("--time-limit", type=float, help="for solving, in seconds. Without it, the solver stops early")
     parser.add_argument("--verbose", action="store_true", help="print each schedule")
     options = parser.parse_args()
     reuse_freed_memory()
