@@ -1,39 +1,44 @@
 """The largest batch that fits a total amount of memory."""
 
 import logging
+import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+import sympy
 from torch import Tensor, nn
 
-from .._core.budget import Budget, format_bytes, parse_size, unit_hint
-from .._core.errors import BudgetTooSmall, CheckmateError, OpTooLarge, brief
+from .._core.budget import format_bytes, parse_size, unit_hint
+from .._core.errors import BudgetTooSmall, CheckmateError, brief
+from .._core.problem import Problem
 from .._core.schedule import LIVE, Schedule
-from .._frontend.api import check_module, optimize, read_call, restore
-from .._frontend.steps import CapturedStep, capture_step
+from .._frontend.api import check_module, read_call, restore
+from .._frontend.planned import PlannedForward, own_forward_of
+from .._frontend.steps import CapturedStep, work_on_step
+from .._measure.optimizers import read_optimizer
 from .._measure.trainee import Trainee
+from .._planning.account import Account
+from .._planning.allowance import Allowance
+from .._planning.options import Options
+from .._planning.planner import Planner
 from .._planning.refusal import unread_refusals
-from .._planning.search import Options
-from .._torch import private
-from .._torch.device import hardware, is_out_of_memory
-from .faults import fault_of, reason_of
-from .twin import twin
+from .._planning.search import Eager
+from .._torch.device import hardware
+from .batches import Batches, Measured
+from .forecast import PRECISION, Forecast, Scaling
 
 log = logging.getLogger("checkmate_py")
 
-T = TypeVar("T")
-
-_PRECISION = 0.02
 _TIME_LIMIT_S = 5
+_GROWTH = 3  # of eager's trials, which may be as far over the memory
+_TIME_NOISE = 0.02  # of the allowed time. A batch is not planned again for less
 
 
 @dataclass(frozen=True)
 class BatchLimit:
-    """Both batches were run, with the optimizer's step. `eager_batch` is 0 if eager fits none."""
+    """Both batches were run. `eager_batch` is 0 if eager fits none."""
 
     batch: int
     eager_batch: int
@@ -50,7 +55,7 @@ class BatchLimit:
             f"{format_bytes(self.fixed_bytes)}\n"
             f"eager     a batch of {self.eager_batch}\n"
             f"planned   a batch of {self.batch}{gain}, for {self.overhead:+.1%} time a sample (predicted)\n"
-            f"measured  {format_bytes(self.measured_bytes)} in all, for a step with the optimizer"
+            f"measured  {format_bytes(self.measured_bytes)} in all, with accumulation and the optimizer's step"
         )
 
 
@@ -60,174 +65,175 @@ def max_batch(
     kwargs: Mapping[str, Any] | None = None,
     *,
     memory: int | str,
-    optimizer: str = "adamw",
+    optimizer: Any = "adamw",
     max_overhead: float | None = None,
     exact: bool = False,
     drop_logits: bool = False,
     capture: str = "auto",
     **solver_options: Any,
 ) -> BatchLimit:
-    """The largest batch, to within 2%, for which weights, optimizer state, inputs and a step fit in `memory`.
+    """The largest batch, to within 2%, that trains within `memory` as `optimize` counts it.
 
     The arguments are an example batch: each tensor as long as the first is repeated to size.
-    optimizer: a class of torch.optim, or "momentum" for SGD with it.
+    optimizer: an optimizer, the name of a class of torch.optim, or "momentum" for SGD with it.
     max_overhead: the most added time, as a share of eager's. The default is one more forward pass.
     """
     if max_overhead is not None and not (isinstance(max_overhead, numbers.Real) and max_overhead >= 0):
         raise CheckmateError(f"The overhead must be a share of eager's time, such as 0.3, found {brief(max_overhead)}.")
-    solver_options = {"time_limit": _TIME_LIMIT_S} | solver_options
     options = Options.read(1, solver_options, exact, drop_logits=drop_logits, capture=capture)
+    if "time_limit" not in solver_options:
+        options = replace(options, settings=replace(options.settings, time_limit=_TIME_LIMIT_S))
     model, call, memory_bytes = check_module(model), read_call(model, args, kwargs), parse_size(memory, "the memory")
-    make_optimizer, example = _optimizer(optimizer), twin(Trainee(model, *call), shares_weights=True)
-    with example.undone(), unread_refusals():
-        trial = _Trial(example, memory_bytes, make_optimizer, options)
-        attempt = trial.attempt
-        eager_batch = _largest(lambda size: bool(attempt(trial.eager_fits, size)), 0, precision=0)
-        while eager_batch and not attempt(trial.total_bytes, eager_batch):
-            eager_batch = int(eager_batch * (1 - _PRECISION))
-        plan = cache(partial(attempt, partial(trial.plan, max_overhead)))
-        batch = _largest(lambda size: plan(size) is not None, eager_batch, _PRECISION)
-        while batch:
-            if (schedule := plan(batch)) and (total := attempt(trial.total_bytes, batch, schedule)):
-                overhead = schedule.time_s / schedule.eager_time_s - 1
-                return BatchLimit(batch, eager_batch, memory_bytes, total, trial.fixed_bytes, overhead, schedule)
-            batch = int(batch * (1 - _PRECISION))
-    raise trial.refusal()
+    batches = Batches(Trainee(model, *call), memory_bytes, read_optimizer(optimizer))
+    with batches.example.undone(), unread_refusals():
+        eager_batch, sample = _largest_in_eager(batches, drop_logits)
+        search = _Search(batches, options, max_overhead, sample)
+        if (found := search.largest(eager_batch)) is None:
+            raise _refusal(batches, search.was_too_slow)
+    schedule, measured = found
+    total, overhead = batches.allowance(measured.batch).total, schedule.time_s / schedule.eager_time_s - 1
+    used_bytes = total.memory_bytes - total.margin_bytes - batches.spare_bytes(measured)
+    fixed_bytes = total.parameter_bytes + total.buffer_bytes + total.state_bytes
+    return BatchLimit(measured.batch, eager_batch, total.memory_bytes, used_bytes, fixed_bytes, overhead, schedule)
 
 
-def _largest(fits: Callable[[int], bool], low: int, precision: float) -> int:
-    """Doubles from `low`, which fits or is zero, and then bisects. It tries 2 before 1, which batch norm may reject."""
-    high = max(2 * low, 2)
-    while fits(high):
-        low, high = high, 2 * high
-    while high - low > max(1, precision * low):
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+def _largest_in_eager(batches: Batches, drop_logits: bool) -> tuple[int, Measured | None]:
+    """With the last step that ran. A line through two steps' memory gives the next batch to try.
+
+    That memory is the highest of some lines, so beyond two batches that fit, it is at least what theirs says.
+    It tries 2 before 1, which batch norm may reject.
+    """
+    low, high, batch, runs = 0, math.inf, 2, list[Measured]()
+    while low < batch < high:
+        measured = batches.attempt(lambda size: batches.measure(size, drop_logits), batch)
+        runs += [measured] if measured else []
+        low, high = (batch, high) if measured and batches.spare_bytes(measured) >= 0 else (low, batch)
+        if measured is None or len(runs) < 2:
+            batch = _GROWTH * low if high == math.inf else int(low + high) // 2
+            continue
+        before, last = (batches.spare_bytes(run) for run in runs[-2:])
+        slope = max((before - last) / (runs[-1].batch - runs[-2].batch), 1)
+        batch = int(min(runs[-1].batch + last // slope, _GROWTH * low, high - 1))
+        batch = max(batch, low + 1) if min(before, last) < 0 else batch
+    return low, runs[-1] if runs else None
 
 
-def _optimizer(name: str) -> Callable[..., torch.optim.Optimizer]:
-    kinds = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
-    known = {key: kind for key, kind in kinds.items() if key not in ("optimizer", "lbfgs", "sparseadam", "muon")}
-    makers: dict[str, Any] = known | {"momentum": partial(torch.optim.SGD, momentum=0.9)}
-    if not isinstance(name, str) or name.lower() not in makers:
-        raise CheckmateError(f"There is no optimizer {brief(name)}. Choose from: {', '.join(sorted(makers))}.")
-    return makers[name.lower()]
+class _Given(Account):
+    """Each call has this allowance."""
+
+    def __init__(self, given: Allowance) -> None:
+        super().__init__(given.total.memory_bytes, None, for_any_pass=True)
+        self._given = given
+
+    def allowance(self) -> Allowance:
+        return self._given
 
 
-class _Trial:
-    def __init__(self, example: Trainee, memory_bytes: int, optimizer: Callable[..., Any], options: Options) -> None:
-        self.example, self.memory_bytes, self.options = example, memory_bytes, options
-        self.weights = [weight for weight in example.model.parameters() if weight.requires_grad]
-        if any(tensor.is_nested or tensor.layout != torch.strided for tensor in example.inputs):
-            raise CheckmateError("max_batch cannot repeat a sparse or nested input. Pass a dense or padded one.")
-        self.length = next((len(tensor) for tensor in example.inputs if tensor.ndim), 0)
-        if not self.weights or not self.length:
-            raise CheckmateError("max_batch needs a model with weights to train, and an example batch of tensors.")
-        self.fault_at_one, self.was_too_slow = "", False
-        try:
-            self.optimizer = optimizer(self.weights, lr=1e-9)
-            self._update()
-        except (RuntimeError, ValueError) as error:
-            raise CheckmateError(f"The optimizer fails with {reason_of(error)}. Choose another.") from error
-        held = [
-            *example.model.parameters(),
-            *example.model.buffers(),
-            *private.tree_leaves(list(self.optimizer.state.values())),
-        ]
-        self.fixed_bytes = sum(t.nbytes for t in held if isinstance(t, Tensor) and t.device == example.device)
+class _Search:
+    """One capture foresees the batch, which is then planned and run. Each plan foresees whether to try another."""
 
-    def _update(self) -> None:
-        try:
-            for weight in self.weights:
-                weight.grad = torch.zeros_like(weight)
-            self.optimizer.step()
-        finally:
-            self.optimizer.zero_grad()
+    def __init__(self, batches: Batches, options: Options, max_overhead: float | None, sample: Measured | None) -> None:
+        self._batches, self._options, self._overhead = batches, options, max_overhead
+        self._sample, self.was_too_slow = sample or Measured(1, 0, 0, 0), False
+        rounding = hardware(batches.example.device).rounding()
+        counts = {weight.numel() for weight in batches.example.model.parameters()}
+        self._scaling = Scaling(rounding, {rounding.most(count * size) for count in counts for size in (2, 4, 8)})
 
-    def _sized(self, batch: int) -> tuple[Trainee, int]:
-        """The trainee at this batch, and the bytes that are left for its step."""
-
-        def repeat(tensor: Tensor) -> Tensor:
-            if not tensor.ndim or len(tensor) != self.length:
-                return tensor
-            return tensor.detach()[torch.arange(batch) % self.length].requires_grad_(tensor.requires_grad)
-
-        args, kwargs = private.tree_map_only(Tensor, repeat, (self.example.args, dict(self.example.kwargs)))
-        trainee = Trainee(self.example.model, args, kwargs)
-        return trainee, self.memory_bytes - self.fixed_bytes - sum(tensor.nbytes for tensor in trainee.inputs)
-
-    def attempt(self, work: Callable[..., T], batch: int, *args: Any) -> T | None:
-        """None if the budget or the device runs out, or if the model rejects a batch of one, as batch norm does."""
-        try:
-            return work(batch, *args)
-        except (BudgetTooSmall, OpTooLarge):
+    def largest(self, eager_batch: int) -> tuple[Schedule, Measured] | None:
+        if self._budget_for(1, is_reserved=False) <= 0:
             return None
-        except Exception as error:
-            if is_out_of_memory(error) or self._rejects_one(batch):
-                return None
-            raise
+        # A prime divides no size by chance, so it shows which grow with the batch.
+        probe = self._batches.attempt(self._probe, sympy.nextprime(eager_batch - 1))
+        best, low, high, cut = None, 0, math.inf, PRECISION
+        batch = max(probe.largest(0, high) if probe else 0, 1)
+        while low * (1 + PRECISION) < batch < high:
+            log.info("Trying a batch of %d.", batch)
+            outcome = self._batches.attempt(self._run, batch)
+            if isinstance(outcome, tuple):
+                best, low = outcome, batch
+                batch = self._after(outcome[0], batch).largest(low, high)
+            elif batch == 1 and self._batches.fault_at_one:
+                low, batch = 1, 2
+            else:
+                high, most, cut = batch, int(batch * (1 - cut)), min(2 * cut, 0.5)
+                batch = max(min(self._below(outcome, low, batch), most), 1)
+        return best
 
-    def _rejects_one(self, batch: int) -> bool:
-        """After an error: raises the model's own, if it has one at any other size."""
-        if (fault := fault_of(self._sized(batch)[0])) is None:
-            return False
-        if batch == 1:
-            self.fault_at_one = reason_of(fault)
-            return True
-        if own := fault_of(self.example):
-            raise own from None
-        raise CheckmateError(
-            f"The model fails at a batch of {batch}, with {reason_of(fault)}. max_batch repeats the samples of each "
-            f"input whose first size is {self.length}. Let the model take any batch size, and give an example whose "
-            "batch size is no other input's first size."
-        ) from fault
+    def _probe(self, batch: int) -> Forecast:
+        def study(step: CapturedStep) -> tuple[str, Problem, Eager]:
+            return step.capture, step.tight_problem(self._options), step.eager()
 
-    def refusal(self) -> CheckmateError:
-        trained = sum(weight.nbytes for weight in self.weights)
-        sentences = (
-            f"No batch fits in {format_bytes(self.memory_bytes)}{' within the overhead' * self.was_too_slow}.",
-            unit_hint(self.memory_bytes, self.fixed_bytes, takes_shares=False),
-            f"The weights and the optimizer's state take {format_bytes(self.fixed_bytes)}, and the gradients "
-            f"{format_bytes(trained)}.",
-            self.fault_at_one and f"The model rejects a batch of 1 ({self.fault_at_one}), and 2 is too many.",
-            f"Allow more memory{' or more overhead' * self.was_too_slow}.",
+        trainee = self._batches.sized(batch)
+        capture, problem, eager = work_on_step(
+            trainee.model, (trainee.args, dict(trainee.kwargs)), self._options, study
         )
-        return CheckmateError(" ".join(filter(None, sentences)))
+        if capture == LIVE:  # no need to try a trace again
+            self._options = replace(self._options, capture=LIVE)
+        if self._overhead is None:
+            self._overhead = eager.forward_s / eager.time_s
+        return self._forecast(problem, batch, eager.time_s * (1 - _TIME_NOISE / 2), is_reserved=True)
 
-    def eager_fits(self, batch: int) -> bool:
-        trainee, room = self._sized(batch)
-        return room > 0 and self._step(trainee, replace(self.options, drop_logits=False)).eager_peak_bytes() <= room
+    def _after(self, schedule: Schedule, batch: int) -> Forecast:
+        """A live schedule's problem has the room for a loss in it."""
+        eager_s = schedule.eager_time_s * (1 - _TIME_NOISE)
+        return self._forecast(schedule.problem, batch, eager_s, is_reserved=schedule.capture != LIVE)
 
-    def _step(self, trainee: Trainee, options: Options) -> CapturedStep:
-        """A model that has gone live at one size is not traced again at the next."""
-        step = capture_step(trainee.model, (trainee.args, dict(trainee.kwargs)), options)
-        if step.capture == LIVE and not self.options.drop_logits:
-            self.options = replace(self.options, capture=LIVE)
-        return step
+    def _forecast(self, problem: Problem, batch: int, eager_s: float, is_reserved: bool) -> Forecast:
+        return Forecast(
+            problem, batch, self._scaling, lambda size: self._budget_for(size, is_reserved),
+            self._allowed_s(problem, eager_s), self._options.settings,
+        )  # fmt: skip
 
-    def plan(self, max_overhead: float | None, batch: int) -> Schedule | None:
-        trainee, room = self._sized(batch)
-        if room <= 0:
-            return None
-        log.info("Trying a batch of %d.", batch)
-        step = self._step(trainee, self.options)
-        schedule, eager = step.schedule(replace(self.options, budget=Budget("bytes", room))), step.eager()
-        allowed_s = eager.forward_s if max_overhead is None else max_overhead * eager.time_s
-        if schedule.time_s <= eager.time_s + allowed_s or not schedule.recomputed:
-            return schedule
-        self.was_too_slow = True
-        return None
+    def _allowed_s(self, problem: Problem, eager_s: float) -> float:
+        if self._overhead is None:
+            return eager_s + Eager.of_problem(problem).forward_s
+        return eager_s * (1 + self._overhead)
 
-    def total_bytes(self, batch: int, schedule: Schedule | None = None) -> int | None:
-        """Measured, or None if it is too much. The optimizer's own step holds the gradients and its temporaries."""
-        hardware(self.example.device).release_cached()  # what other sizes left would fragment it
-        trainee, room = self._sized(batch)
+    def _budget_for(self, batch: int, is_reserved: bool) -> int:
+        allowance, sample = self._batches.allowance(batch), self._sample
+        if sample.output_bytes * batch // sample.batch > allowance.output_bytes:
+            return 0
+        outside_bytes = sample.outside_bytes * batch // sample.batch if is_reserved else 0
+        return int(allowance.pass_bytes(True) * (1 - PRECISION / 2)) - allowance.loss_bytes(self._options, outside_bytes)
+
+    def _run(self, batch: int) -> tuple[Schedule, Measured] | Schedule | BudgetTooSmall | None:
+        """The schedule alone if it is too slow, and None if it is measured to be too large."""
+        trainee, planner = self._batches.sized(batch), Planner(self._options)
+        planner.account = _Given(self._batches.allowance(batch))
+        forward = PlannedForward(trainee.model, planner, own_forward_of(trainee.model))
+        forward.install()
         try:
-            if schedule:
-                optimize(trainee.model, schedule=schedule)
             trainee.step()
-            peak = max(trainee.peak_bytes(), hardware(trainee.device).peak_bytes(self._update))
+            schedule = planner.schedules[-1]
+            if schedule.recomputed and schedule.time_s > self._allowed_s(schedule.problem, schedule.eager_time_s):
+                self.was_too_slow = True
+                return schedule
+            del trainee
+            measured = self._batches.measure(batch, self._options.drop_logits)
+        except BudgetTooSmall as refusal:
+            return refusal.with_traceback(None)
         finally:
-            restore(trainee.model)
-        return self.memory_bytes - room + peak if peak <= room else None
+            restore(forward.module)
+        return (planner.schedules[-1], measured) if self._batches.spare_bytes(measured) >= 0 else None
+
+    def _below(self, outcome: Schedule | BudgetTooSmall | None, low: int, batch: int) -> int:
+        """The batch to try after this one has failed."""
+        if isinstance(outcome, Schedule):
+            return self._after(outcome, batch).largest(low, batch)
+        if outcome is None:
+            return (low + batch) // 2
+        allowance = self._batches.allowance(batch)
+        needed_bytes = allowance.pass_bytes(True) + allowance.total.input_bytes
+        return int(batch * needed_bytes / (needed_bytes + outcome.smallest - allowance.total.memory_bytes))
+
+
+def _refusal(batches: Batches, was_too_slow: bool) -> CheckmateError:
+    total = batches.allowance(1).total
+    sentences = (
+        f"No batch fits in {format_bytes(total.memory_bytes)}{' within the overhead' * was_too_slow}.",
+        unit_hint(total.memory_bytes, total.standing_bytes, takes_shares=False),
+        f"Beside the pass, it goes to: {total}.",
+        batches.fault_at_one and f"The model rejects a batch of 1 ({batches.fault_at_one}), and 2 is too many.",
+        f"Allow more memory{' or more overhead' * was_too_slow}.",
+    )
+    return CheckmateError(" ".join(filter(None, sentences)))
