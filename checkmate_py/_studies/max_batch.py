@@ -161,7 +161,7 @@ class _Search:
 
     def _probe(self, batch: int) -> Forecast:
         def study(step: CapturedStep) -> tuple[str, Problem, Eager]:
-            return step.capture, step.tight_problem(self._options), step.eager()
+            return step.capture, *step.tight_problem(self._options)
 
         trainee = self._batches.sized(batch)
         capture, problem, eager = work_on_step(
