@@ -55,6 +55,11 @@ def run_within_limits(module: nn.Module, engine: Engine, planner: Planner, call:
         return engine.run(call)
 
 
+def prepare_within_limits(module: nn.Module, engine: Engine, planner: Planner, call: Call) -> None:
+    with _counted(module, planner, call):
+        engine.prepare(call)
+
+
 @contextlib.contextmanager
 def _counted(module: nn.Module, planner: Planner, call: Call) -> Iterator[None]:
     if planner.account is None:
@@ -74,8 +79,7 @@ def _counted(module: nn.Module, planner: Planner, call: Call) -> Iterator[None]:
 def _prepare_largest(module: nn.Module, engine: Engine, planner: Planner, call: Call) -> None:
     planner.largest = input_specs(call)
     try:
-        with _counted(module, planner, call):
-            engine.prepare(call)
+        prepare_within_limits(module, engine, planner, call)
     except BudgetTooSmall as error:
         shapes = ", ".join(map(str, planner.largest))
         raise BudgetTooSmall(

@@ -14,7 +14,7 @@ from .._planning.captured import Call
 from .._planning.planner import Planner, planner_from_data, planner_to_data
 from .checkpoints import plain_layers, switchable
 from .engine import Engine, is_capturing, is_recording, start_engine
-from .limits import Largest, run_within_limits
+from .limits import Largest, prepare_within_limits, run_within_limits
 from .live import own_error
 
 
@@ -112,6 +112,10 @@ class PlannedForward:
         return self._with_engine(
             call, lambda engine: run_within_limits(self.module, engine, self.planner, call, self.largest)
         )
+
+    def prepare(self, call: Call) -> None:
+        """Plan for the call, and leave it unmade."""
+        self._with_engine(call, lambda engine: prepare_within_limits(self.module, engine, self.planner, call))
 
     def _with_engine(self, call: Call, work: Callable[[Engine], Any]) -> Any:
         engine = self._started()

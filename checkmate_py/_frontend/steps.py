@@ -19,7 +19,7 @@ from .._planning.live import LiveCall, solved_within
 from .._planning.live_fitting import tried_schedule
 from .._planning.options import Options
 from .._planning.planner import make_schedule, schedule_within
-from .._planning.search import Eager, Found, safe_problem
+from .._planning.search import Eager, Found, safe_problem, tight_problem
 from .._planning.warm_up import start_warm_up
 from .._solvers import eager_cost
 from .automatic import note_live
@@ -41,6 +41,9 @@ class CapturedStep(Protocol):
 
     def safe_problem(self) -> Problem:
         """The same, with only the variants that can run whatever the weights are."""
+
+    def tight_problem(self, options: Options) -> tuple[Problem, Eager]:
+        """The one that a tight limit on the whole run would be solved on, and eager's cost."""
 
     def eager(self) -> Eager: ...
 
@@ -110,6 +113,9 @@ class _Traced:
     def safe_problem(self) -> Problem:
         return safe_problem(self.captured, {})
 
+    def tight_problem(self, options: Options) -> tuple[Problem, Eager]:
+        return tight_problem(self.captured.releasing(), options)
+
     def eager(self) -> Eager:
         return Eager.of(self.captured)
 
@@ -139,6 +145,9 @@ class _Live:
         return self._call.problem(Room())
 
     safe_problem = problem
+
+    def tight_problem(self, options: Options) -> tuple[Problem, Eager]:
+        return self._call.releasing().problem(Room()), self._call.eager
 
     def eager(self) -> Eager:
         return self._call.eager

@@ -30,6 +30,7 @@ _HEAVY_SHARE = 1 / 8
 _HURRIED_S = 0.01
 _LEAN_SLACK = 0.03  # of a step. A tight budget wins that back, so without a time limit no second set is solved for it
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
+_TIGHT = Budget("share", 0.2)
 _UNDOING_SHARE = 0.2  # of the time limit
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
 
@@ -77,6 +78,17 @@ def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
     with one_time_limit(options.settings), only_young_collections():
         return _without_failures(captured, options, names)
+
+
+def tight_problem(captured: CapturedCall, options: Options) -> tuple[Problem, Eager]:
+    """The problem that a tight budget would be solved on."""
+    options, without = replace(options, budget=_TIGHT), options.settings.without
+    lean = _lean_rewrites(captured, options, without)
+    with contextlib.suppress(CannotMeasure), limited_room(captured, lean, _TIGHT), only_young_collections():
+        rewrites = [lean, *_fast_sets(captured, options, without, lean)][-1]
+        problem = safe_problem(captured, rewrites, spare_bytes(captured, _TIGHT, 0))
+        return problem, Eager.of_problem(eager_problem(captured, problem))
+    return safe_problem(captured, {}), Eager.of(captured)
 
 
 def _without_failures(captured: CapturedCall, options: Options, names: tuple[str, ...]) -> Schedule:
