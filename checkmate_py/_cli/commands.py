@@ -1,15 +1,18 @@
 """The commands that work on a model."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
-from .._core.budget import format_seconds
-from .._core.errors import CheckmateError
+from .._core.budget import format_seconds, is_like_a_percentage, parse_budget, unit_hint
+from .._core.errors import BudgetTooSmall, CheckmateError
 from .._core.schedule import check_schedule_name, load
 from .._frontend.api import extract, optimize, plan
 from .._frontend.verify import Verdict, as_eager, verify
 from .._measure.trainee import median_times_s
-from .._planning.search import Options
+from .._planning.account import Account
+from .._planning.options import Options
+from .._rewrites import RELEASE
 from .flags import solver_options
 from .models import build, own_faults_named
 from .outputs import check_outputs
@@ -19,13 +22,12 @@ CHECK_FAILED = 1
 
 
 def solve(options: argparse.Namespace) -> int:
-    # Refuse before the long work.
-    Options.read(options.budget, solver_options(options), reserve=options.reserve, capture=options.capture)
-    check_outputs(options, check_schedule_name)
+    _check_options(options)
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
-    with own_faults_named(trainee):
+    with own_faults_named(trainee), _without_second_hint(options.budget):
         schedule = plan(
-            trainee.model, trainee.args, trainee.kwargs, options.budget, exact=options.exact, reserve=options.reserve,
+            trainee.model, trainee.args, trainee.kwargs, options.budget, memory=options.memory,
+            optimizer=options.optimizer or (options.memory and "adamw"), exact=options.exact, reserve=options.reserve,
             drop_logits=options.drop_logits, arena=options.arena, capture=options.capture, **solver_options(options),
         )  # fmt: skip
     print(schedule)
@@ -33,6 +35,30 @@ def solve(options: argparse.Namespace) -> int:
         schedule.save(options.output)
         print(f"Wrote {options.output}")
     return 0
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    """Refuse before the long work."""
+    if options.budget is None:
+        Account.read(options.memory, options.optimizer)
+    elif options.optimizer is not None:
+        raise CheckmateError("A budget is for the pass alone, and counts no optimizer. Use --memory with --optimizer.")
+    else:
+        parse_budget(options.budget)
+    Options.read(1, solver_options(options), reserve=options.reserve, capture=options.capture)
+    check_outputs(options, check_schedule_name)
+
+
+@contextlib.contextmanager
+def _without_second_hint(budget: str | None) -> Iterator[None]:
+    """`plan` warns of a budget that looks like a percentage before it starts, and says so again when it refuses."""
+    try:
+        yield
+    except BudgetTooSmall as error:
+        asked = parse_budget(budget or 1)
+        if asked.kind != "bytes" or not is_like_a_percentage(int(asked.amount)):
+            raise
+        raise CheckmateError(str(error).replace(f" {unit_hint(int(asked.amount), 0)}", "")) from None
 
 
 def export(options: argparse.Namespace) -> int:
@@ -58,7 +84,8 @@ def run(options: argparse.Namespace) -> int:
         verdict = verify(trainee.model, trainee.args, trainee.kwargs)
         print(verdict)
     else:
-        verdict = Verdict(trainee.peak_bytes(), schedule.budget_bytes)
+        beside_bytes = trainee.gradient_bytes if RELEASE in schedule.rewrites else 0  # this step holds them all
+        verdict = Verdict(trainee.peak_bytes(), schedule.budget_bytes + beside_bytes)
         print(verdict.memory)
 
     def eager_step() -> None:

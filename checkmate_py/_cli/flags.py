@@ -34,7 +34,7 @@ class Budgets(Names):
 _LIST: dict[str, Any] = {"action": Names}
 _FLAGS: dict[str, dict[str, Any]] = {
     "solver": {"metavar": "NAME", "help": "auto (the default), or a baseline such as checkmate, monet or rotor"},
-    "time_limit": {"type": float, "metavar": "SECONDS", "help": "default: 30"},
+    "time_limit": {"type": float, "metavar": "SECONDS", "help": "default: until little is gained, at most 30"},
     "seed": {"type": int, "help": "default: 0"},
     "work": {"type": int, "metavar": "MOVES", "help": "search moves for each op, in place of a time limit: repeatable"},
     "margin": {"type": float, "metavar": "SHARE", "help": "a share of the budget to hold back (default: 0)"},

@@ -16,6 +16,8 @@ REFUSED, INTERRUPTED = 2, 130
 _MODEL_HELP = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
 _INPUT_HELP = "an input's shape, with an optional name and dtype: 16x3x224x224, input_ids=4,512:int64; repeat for more"
 _BUDGET_HELP = "bytes, a size (8GiB), a share of eager's peak (40%%), min, or auto"
+_MEMORY_HELP = "a limit on everything: weights, gradients, the optimizer, the inputs and the pass"
+_OPTIMIZER_HELP = "adamw (the default), sgd, momentum, adafactor, ..."
 _CAPTURE_HELP = "trace, live, or auto (the default), which traces a model if it can"
 
 # Each command's module is loaded when it runs, so that those without a model start without torch.
@@ -44,8 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     solve_problem.add_argument("problem", help="a problem file")
     for command in (run, report):
         command.add_argument("schedule", help="a .pkl or .json schedule")
-    for command in (solve, solve_problem):
-        command.add_argument("--budget", required=True, help=_BUDGET_HELP)
+    solve_problem.add_argument("--budget", required=True, help=_BUDGET_HELP)
+    limit = solve.add_mutually_exclusive_group(required=True)
+    limit.add_argument("--budget", help=_BUDGET_HELP)
+    limit.add_argument("--memory", metavar="SIZE", help=_MEMORY_HELP)
+    solve.add_argument("--optimizer", metavar="NAME", help=f"for --memory: {_OPTIMIZER_HELP}")
     for command in (solve, solve_problem, compare, max_batch):
         add_solver_flags(command, with_solver=command is not compare)
     for command in (solve, export, max_batch):
@@ -74,8 +79,8 @@ def _add_study_flags(compare: argparse.ArgumentParser, max_batch: argparse.Argum
     compare.add_argument("--measure", action="store_true", help="run each schedule, beside PyTorch's own methods")
     compare.add_argument("--jobs", type=int, help="cores to use (default: all)")
     compare.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=".csv, .png, .svg or .pdf")
-    max_batch.add_argument("--memory", required=True, metavar="SIZE", help="in all, with weights and optimizer state")
-    max_batch.add_argument("--optimizer", default="adamw", help="adamw (the default), sgd, momentum, adafactor, ...")
+    max_batch.add_argument("--memory", required=True, metavar="SIZE", help=_MEMORY_HELP)
+    max_batch.add_argument("--optimizer", default="adamw", metavar="NAME", help=_OPTIMIZER_HELP)
     max_batch.add_argument("--max-overhead", type=float, metavar="SHARE", help="default: one more forward pass")
 
 

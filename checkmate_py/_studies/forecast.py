@@ -1,14 +1,15 @@
 """Foresees the largest batch from the problem of one batch. A size either grows with the batch, or not at all."""
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall
 from .._core.problem import Problem, Step, Variant
 from .._core.simulator import simulate
-from .._solvers import Settings, could_fit, solve_with
+from .._core.solution import Solution
+from .._solvers import Settings, could_fit, leanest_steps, solve_with
 from .._torch.allocator import Rounding
 
 PRECISION = 0.02
@@ -55,7 +56,8 @@ class Forecast:
     budget_for: Callable[[int], int]
     allowed_s: float
     settings: Settings
-    _good: list[tuple[Step, ...]] = field(default_factory=list)
+    known: tuple[Step, ...] = ()  # steps that are quick enough
+    _floor: tuple[Step, ...] = ()
 
     def largest(self, low: int, high: float) -> int:
         """Below `high`. It is `low` if none is foreseen to fit that is clearly larger."""
@@ -72,17 +74,27 @@ class Forecast:
 
     def _fits(self, batch: int) -> bool:
         problem, budget_bytes = self.scaling.scaled(self.problem, self.batch, batch), self.budget_for(batch)
-        usable_bytes = budget_bytes * (1 - self.settings.margin)
+
+        def fits(steps: Sequence[Step]) -> bool:
+            return bool(steps) and simulate(problem, steps).peak_bytes <= budget_bytes * (1 - self.settings.margin)
+
         if budget_bytes <= 0 or not could_fit(problem, budget_bytes):
             return False
-        if any(simulate(problem, steps).peak_bytes <= usable_bytes for steps in self._good[-1:]):
+        if fits(self.known):
             return True
-        quick = replace(self.settings, time_limit=min(self.settings.time_limit, _QUICK_S), write_model=None)
-        try:
-            found = solve_with(problem, Budget("bytes", budget_bytes), quick)
-        except BudgetTooSmall:
+        found = None if self._floor else self._solved(problem, budget_bytes)
+        if found is None:
+            self._floor = self._floor or leanest_steps(problem, self.settings)
+            found = self._solved(problem, budget_bytes) if fits(self._floor) else None
+        if found is None or (found.time > self.allowed_s and len(dict(found.steps)) < len(found.steps)):
             return False
-        if found.time > self.allowed_s and len(dict(found.steps)) < len(found.steps):
-            return False
-        self._good.append(found.steps)
+        self.known = found.steps
         return True
+
+    def _solved(self, problem: Problem, budget_bytes: int) -> Solution | None:
+        limit_s = min(self.settings.time_limit, _QUICK_S)
+        quick = replace(self.settings, time_limit=limit_s, floor_s=0, write_model=None)
+        try:
+            return solve_with(problem, Budget("bytes", budget_bytes), quick, self._floor)
+        except BudgetTooSmall:
+            return None

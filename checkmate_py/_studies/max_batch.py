@@ -80,9 +80,9 @@ def max_batch(
     """
     if max_overhead is not None and not (isinstance(max_overhead, numbers.Real) and max_overhead >= 0):
         raise CheckmateError(f"The overhead must be a share of eager's time, such as 0.3, found {brief(max_overhead)}.")
-    options = Options.read(1, solver_options, exact, drop_logits=drop_logits, capture=capture)
-    if "time_limit" not in solver_options:
-        options = replace(options, settings=replace(options.settings, time_limit=_TIME_LIMIT_S))
+    options = Options.read(1, {"time_limit": _TIME_LIMIT_S} | solver_options, exact, 0, drop_logits, capture=capture)
+    if solver_options.keys().isdisjoint({"time_limit", "work"}):
+        options = replace(options, settings=replace(options.settings, is_patient=False))
     model, call, memory_bytes = check_module(model), read_call(model, args, kwargs), parse_size(memory, "the memory")
     batches = Batches(Trainee(model, *call), memory_bytes, read_optimizer(optimizer))
     with batches.example.undone(), unread_refusals():
@@ -176,7 +176,11 @@ class _Search:
     def _after(self, schedule: Schedule, batch: int) -> Forecast:
         """A live schedule's problem has the room for a loss in it."""
         eager_s = schedule.eager_time_s * (1 - _TIME_NOISE)
-        return self._forecast(schedule.problem, batch, eager_s, is_reserved=schedule.capture != LIVE)
+        forecast = self._forecast(schedule.problem, batch, eager_s, is_reserved=schedule.capture != LIVE)
+        return forecast if self._is_too_slow(schedule) else replace(forecast, known=schedule.steps)
+
+    def _is_too_slow(self, schedule: Schedule) -> bool:
+        return bool(schedule.recomputed) and schedule.time_s > self._allowed_s(schedule.problem, schedule.eager_time_s)
 
     def _forecast(self, problem: Problem, batch: int, eager_s: float, is_reserved: bool) -> Forecast:
         return Forecast(
@@ -194,7 +198,9 @@ class _Search:
         if sample.output_bytes * batch // sample.batch > allowance.output_bytes:
             return 0
         outside_bytes = sample.outside_bytes * batch // sample.batch if is_reserved else 0
-        return int(allowance.pass_bytes(True) * (1 - PRECISION / 2)) - allowance.loss_bytes(self._options, outside_bytes)
+        return int(allowance.pass_bytes(True) * (1 - PRECISION / 2)) - allowance.loss_bytes(
+            self._options, outside_bytes
+        )
 
     def _run(self, batch: int) -> tuple[Schedule, Measured] | Schedule | BudgetTooSmall | None:
         """The schedule alone if it is too slow, and None if it is measured to be too large."""
@@ -203,9 +209,11 @@ class _Search:
         forward = PlannedForward(trainee.model, planner, own_forward_of(trainee.model))
         forward.install()
         try:
-            trainee.step()
+            forward.prepare((trainee.args, dict(trainee.kwargs)))
+            if planner.schedules[-1].capture == LIVE:  # its first backward measures what could not be called alone
+                trainee.step()
             schedule = planner.schedules[-1]
-            if schedule.recomputed and schedule.time_s > self._allowed_s(schedule.problem, schedule.eager_time_s):
+            if self._is_too_slow(schedule):
                 self.was_too_slow = True
                 return schedule
             del trainee

@@ -57,6 +57,27 @@ def test_solve_then_run(cli, model):
     assert (code, "bit for bit" in output, "(measured)" in output) == (0, True, True)
 
 
+@pytest.mark.parametrize(("flag", "optimizer", "copies"), [("", "adamw", 2), ("--optimizer Momentum", "momentum", 1)])
+def test_solve_for_the_whole_memory_then_run(cli, flag, optimizer, copies):
+    code, output = cli(f"solve my_nets:with_inputs --memory 256KiB {flag} --time-limit 0.3 -o s.pkl")
+    assert (code, f"optimizer state ({optimizer})" in output) == (0, True)
+    total = (schedule := cm.load("s.pkl")).total
+    assert schedule.recomputed and total.state_bytes == pytest.approx(copies * total.parameter_bytes, rel=0.01)
+    assert cli("run my_nets:with_inputs s.pkl --steps 1")[0] == cli("run my_nets:with_inputs s.pkl --check")[0] == 0
+
+
+@pytest.mark.parametrize("limits", ["", "--budget 50% --memory 1GiB"])
+def test_solve_takes_a_budget_or_a_memory(cli, limits, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli(f"solve my_nets:with_inputs {limits}")
+    assert "--memory" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_percentage_without_its_sign_is_pointed_out_once(cli, caplog):
+    code, output = cli("solve my_nets:with_inputs --budget 40")
+    assert (code, "smallest budget" in output, (output + caplog.text).count("write '40%'")) == (2, True, 1)
+
+
 @pytest.mark.parametrize("model", ["torchvision:squeezenet1_1", "timm:test_resnet"])
 def test_library_models_can_be_named(cli, model):
     pytest.importorskip(model.split(":")[0])
@@ -99,6 +120,9 @@ def test_solve_problem_writes_steps_with_their_figures(cli, tmp_path):
         ("solve-problem none.json --budget 10 -o old.json", "No such file"),
         ("solve-problem chain.json --budget 600 -o none/steps.json", "does not exist"),
         ("solve my_nets.py:with_inputs --budget 10 -o old.json", "smallest budget"),
+        ("solve my_nets.py:broken --memory 50% -o old.json", "Cannot read the memory"),
+        ("solve my_nets.py:broken --memory 1GiB --optimizer eve -o old.json", "no optimizer 'eve'"),
+        ("solve my_nets.py:broken --budget 50% --optimizer sgd -o old.json", "Use --memory"),
         ("solve my_nets.py:bare --budget 50% -o old.json", "needs its inputs"),
         ("solve my_nets.py:bare --input 4xfour --budget 50% -o old.json", "Cannot read the input"),
         ("solve my_nets.py:bare --input 4x16:int7 --budget 50% -o old.json", "no input dtype"),

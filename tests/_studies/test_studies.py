@@ -156,10 +156,52 @@ def test_the_largest_batch_fits_with_the_optimizer_and_beats_eagers():
     def total(model, batch):
         x = torch.randn(batch, 64)
         model(x)
-        return 3 * weights + x.nbytes + memory_of(lambda: (model(x).backward(), model.zero_grad()))[0]
+
+        def step():
+            model(x).backward(), model(x).backward()
+            model.zero_grad()
+
+        return 3 * weights + x.nbytes + memory_of(step)[0]
 
     assert total(model, limit.eager_batch) <= memory < total(model, int(limit.eager_batch * 1.04))
     assert total(cm.optimize(model, schedule=limit.schedule), limit.batch) <= memory
+
+
+@pytest.mark.parametrize("capture", ["trace", "live"])
+def test_the_largest_batch_holds_with_accumulation_where_gradients_are_large(capture, caplog):
+    model, memory = Scored(perceptron(6, 256)), 12 * 2**20
+    optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+    with caplog.at_level("INFO", "checkmate_py"):
+        limit = cm.max_batch(model, torch.randn(4, 256), memory=memory, optimizer=optimizer, capture=capture)
+    weights, x = sum(p.nbytes for p in model.parameters()), torch.randn(limit.batch, 256)
+    assert limit.fixed_bytes == pytest.approx(4 * weights, rel=0.01) and not optimizer.state
+    assert limit.batch > limit.eager_batch and caplog.text.count("Trying a batch") <= 3
+
+    def step():
+        model(x).backward(), model(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    cm.optimize(model, schedule=limit.schedule)
+    step()
+    used = limit.fixed_bytes + x.nbytes + memory_of(step)[0]
+    assert used <= memory and used == pytest.approx(limit.measured_bytes, rel=0.02)
+
+
+@pytest.mark.thorough
+def test_no_batch_that_is_clearly_larger_can_be_planned():
+    model, memory = Scored(perceptron(6, 64)), 2 * 2**20
+    limit = cm.max_batch(model, torch.randn(4, 64), memory=memory, max_overhead=99, time_limit=0.3)
+    with pytest.raises(cm.BudgetTooSmall):
+        cm.plan(model, torch.randn(int(1.04 * limit.batch), 64), memory=memory, optimizer="adamw", time_limit=0.3)
+
+
+def test_the_overhead_limits_the_batch():
+    model = Scored(perceptron(8, 64))
+    free, limited = (
+        cm.max_batch(model, torch.randn(4, 64), memory="2MiB", max_overhead=share, time_limit=0.1) for share in (9, 0)
+    )
+    assert limited.batch < free.batch and (limited.overhead <= 0 or not limited.schedule.recomputed)
 
 
 def largest(model, memory_bytes, **options):
