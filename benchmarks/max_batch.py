@@ -20,7 +20,7 @@ from workloads import WORKLOADS
 import checkmate_py as cm
 from checkmate_py._solvers import warm_up
 
-MEMORY = {"resnet50": "1GiB", "gpt2": "1GiB", "unet": "512MiB"}
+MEMORY = {"resnet50": "640MiB", "gpt2": "512MiB", "unet": "320MiB"}
 
 
 def search(name: str) -> tuple[int, str, float]:

@@ -14,7 +14,8 @@ def run(name: str, budget: str) -> None:
     parser.add_argument("--folder", type=Path, default=ROOT / "data")
     options, further = parser.parse_known_args()
     model = [f"{ROOT / 'benchmarks' / 'workloads.py'}:{name}", "--device", options.device]
-    solve = ["solve", *model, "--budget", budget, "-o", options.folder / f"{name}.pkl", *further]
+    limit = [] if any(flag.partition("=")[0] == "--memory" for flag in further) else ["--budget", budget]
+    solve = ["solve", *model, *limit, "-o", options.folder / f"{name}.pkl", *further]
     for command in (solve, ["export", *model, "-o", options.folder / f"{name}.json"]):
         if code := subprocess.call([sys.executable, "-m", "checkmate_py", *command]):
             sys.exit(code)

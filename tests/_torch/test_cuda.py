@@ -45,7 +45,7 @@ def fresh_device():
     start_afresh()
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
-    set_allocator("")
+    set_allocator("expandable_segments:False")
 
 
 def set_allocator(options):
@@ -273,6 +273,53 @@ def test_auto_trains_with_accumulation_under_a_cap():
         optimizer.zero_grad()
     (schedule,) = cm.schedules(model)
     assert schedule.recomputed and schedule.budget_bytes + 4 * sum(p.nbytes for p in model.parameters()) < 2560 * MIB
+
+
+def test_a_cap_is_the_capacity_whatever_is_held():
+    device = hardware(torch.device("cuda", 0))
+    before = device.allocated_bytes()
+    torch.cuda.set_per_process_memory_fraction(1024 * MIB / torch.cuda.mem_get_info()[1])
+    held = torch.empty(300 * MIB, dtype=torch.uint8, device="cuda")
+    assert device.allocated_bytes() == before + held.nbytes == torch.cuda.memory_allocated()
+    assert device.capacity_bytes() == pytest.approx(1024 * MIB, abs=1)
+
+
+def test_no_workspace_is_added_once_the_libraries_are_set_up():
+    model, x, device = stack(), noise(64, 256), hardware(torch.device("cuda", 0))
+    device.set_up_libraries()
+    before = device.allocated_bytes()
+    model(x).backward()
+    model.zero_grad()
+    assert device.allocated_bytes() == before
+
+
+@pytest.mark.parametrize(("free_mib", "is_emptied"), [(700, True), (1400, False)])
+def test_the_cache_is_emptied_before_other_sizes_only_if_it_is_crowded(free_mib, is_emptied):
+    leave_free(free_mib * MIB)
+    before = torch.cuda.memory_reserved()
+    torch.empty(600 * MIB, dtype=torch.uint8, device="cuda")
+    hardware(torch.device("cuda", 0)).before_other_sizes()
+    assert torch.cuda.memory_reserved() == before + 600 * MIB * (not is_emptied)
+
+
+@pytest.mark.parametrize(
+    ("is_given", "capture", "allocator"),
+    [(True, "trace", ""), (False, "trace", ""), (True, "live", ""), (True, "trace", "expandable_segments:True")],
+)
+def test_planning_and_training_at_changing_sizes_fit_a_cap_of_the_memory(is_given, capture, allocator):
+    set_allocator(allocator)
+    cap_bytes, rng = torch.cuda.memory_reserved() + 4096 * MIB, random.Random(0)
+    leave_free(4096 * MIB)
+    model = cm.optimize(stack(2048, 24), memory=cap_bytes if is_given else None, capture=capture, time_limit=QUICK)
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    for count, rows in enumerate([9000, 14000, *(rng.randint(5000, 14000) for _ in range(10))], 1):
+        model(noise(rows, 2048)).backward()
+        if count % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert any(schedule.recomputed for schedule in cm.schedules(model))
+    assert torch.cuda.max_memory_allocated() > (0.85 if allocator else 0.75) * cap_bytes
 
 
 def test_max_batch_ends_at_the_cards_size():
