@@ -87,3 +87,26 @@ def images(batch=8, side=16, device="cpu"):
 
 def table(rows=512, device="cpu"):
     return torch.randn(rows, 16, device=device)
+
+
+def token_model(depth=2, dropout=0.0, width=16, words=256):
+    """A small language model, with its loss."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for attend, mix in zip(self.attend, self.mix, strict=True):
+            query, key, value = attend(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+            seen = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+            x = x + mix(seen.transpose(1, 2).flatten(2))
+        return nn.functional.cross_entropy(self.head(x).flatten(0, 1), ids.roll(-1, 1).flatten())
+
+    def mix():
+        return nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(dropout))
+
+    attend = nn.ModuleList(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)) for _ in range(depth))
+    mixes, head = nn.ModuleList(mix() for _ in range(depth)), nn.Linear(width, words, bias=False)
+    return Lambda(forward, embed=nn.Embedding(words, width), attend=attend, mix=mixes, head=head)
+
+
+def tokens(batch=4, length=50, device="cpu"):
+    return torch.randint(256, (batch, length), device=device)

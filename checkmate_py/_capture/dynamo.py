@@ -16,6 +16,7 @@ from .._core.garbage import only_young_collections
 from .._core.progress import phase
 from .._torch import private, private_autograd, private_dynamo
 from .._torch.flags import kernel_flags
+from .foresight import Foresight
 from .layer_drop import NeverBelowZero
 from .places import frames_in, place
 from .shortcuts import Checker, WrongGuess, start_guessing, watch_library
@@ -65,10 +66,16 @@ class _Running(NamedTuple):
     end_tracing: Callable[[], None]
     begin_tracing: Callable[[], None]
     inspector: Inspector
+    foresight: Foresight | None
+    call: Any
 
 
 class _Stopped(Exception):
     pass
+
+
+class _NeedsNumbers(Exception):
+    """A trace has failed that had symbols for sizes which have not changed yet."""
 
 
 @torch.compiler.assume_constant_result
@@ -79,12 +86,18 @@ def _start(flags: str, guesses: str) -> bool:
     return True
 
 
+def _changing_dims(name: str, tensor: torch.Tensor) -> set[int]:
+    running = _thread.calls[-1] if is_capturing() and name.startswith(("L['args']", "L['kwargs']")) else None
+    return running.foresight.changing_dims(running.call, tensor) if running and running.foresight else set()
+
+
 class Capture:
     """If it `is_strict`, any doubt about a trace is a refusal. Otherwise one that is not certain is a warning."""
 
     def __init__(
-        self, forward: Callable[..., Any], model_name: str, frozen: bool = False, is_strict: bool = False
-    ) -> None:
+        self, forward: Callable[..., Any], model_name: str, frozen: bool = False, is_strict: bool = False,
+        foresight: Foresight | None = None,
+    ) -> None:  # fmt: skip
         def call(args: tuple[Any, ...], kwargs: dict[str, Any], flags: str, guesses: str) -> tuple[Any, bool]:
             _start(flags, guesses)
             return forward(*args, **kwargs), torch.compiler.is_compiling()
@@ -95,13 +108,16 @@ class Capture:
                 return forward(*args, **kwargs), torch.compiler.is_compiling()
 
         watch_library(is_capturing)
+        if foresight:
+            private_dynamo.foresee_changes(_changing_dims)
         if not torch.cuda.is_available():
             private_autograd.start_autograd()
         self._model_name, self._guesses, self._is_strict = model_name, "", is_strict
         self._inspector, self._told = Inspector(self.weigh), set[Doubt]()
         self.modules = self._inspector.modules
         backend = _compile_frozen if frozen else _compile
-        self._call, self._slower_call = (private.compiled(each, backend) for each in (call, call_with_layer_drop))
+        self._compiled = lambda: [private.compiled(each, backend) for each in (call, call_with_layer_drop)]
+        (self._call, self._slower_call), self._foresight = self._compiled(), foresight
 
     def __call__(self, runner: Runner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `forward`, with `runner` in place of its tensor work."""
@@ -114,6 +130,9 @@ class Capture:
                 return self._call_once(runner, (args, kwargs, flags, guesses))
             except WrongGuess as wrong:  # nothing has run yet, but Dynamo has drawn the numbers that it will need
                 guesses = self._guesses = wrong.guesses
+                random.setstate(python_state)
+            except _NeedsNumbers:
+                (self._call, self._slower_call), self._foresight = self._compiled(), None
                 random.setstate(python_state)
 
     def weigh(self, doubt: Doubt) -> None:
@@ -146,12 +165,16 @@ class Capture:
                 is_traced.append(True)
                 tracing.close()
 
-            calls.append(_Running(runner, modes, end_tracing, begin_tracing, self._inspector))
+            calls.append(
+                _Running(runner, modes, end_tracing, begin_tracing, self._inspector, self._foresight, arguments[:2])
+            )
             try:
                 result, was_traced = self._try(arguments)
             except Exception as error:  # not all that stops Dynamo comes as one of its own errors
                 if is_traced:
                     raise
+                if self._foresight and self._foresight.was_used and _own_refusal(error) is None:
+                    raise _NeedsNumbers from None
                 raise self._refusal(error) from error
             finally:
                 calls.pop()
@@ -185,11 +208,8 @@ class Capture:
         return self._call(*arguments)
 
     def _refusal(self, error: BaseException) -> CannotTrace:
-        link: BaseException | None = error
-        while link is not None:  # Dynamo wraps our own in its errors
-            if isinstance(link, CannotTrace):
-                return CannotTrace(str(link), link.reason, link.is_certain)
-            link = private.compiler_error(link) or link.__context__
+        if own := _own_refusal(error):
+            return CannotTrace(str(own), own.reason, own.is_certain)
         if private.is_trace_limit(error):
             why = (
                 f"has been traced {private.MOST_TRACES} times, because something that its forward reads keeps changing"
@@ -205,6 +225,14 @@ class Capture:
             reason = _reason(str(cause or error))
         why = f"whole{place(frames)}: {reason.rstrip('.')}"
         return CannotTrace(f"Cannot trace {self._model_name} {why}. {_ADVICE}", f"it cannot be traced {why}")
+
+
+def _own_refusal(error: BaseException) -> CannotTrace | None:
+    """Dynamo wraps ours in its errors."""
+    link: BaseException | None = error
+    while link is not None and not isinstance(link, CannotTrace):
+        link = private.compiler_error(link) or link.__context__
+    return link
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Sequence[Any]]:

@@ -8,6 +8,7 @@ import torch
 from .._core.disk_cache import digest
 from .._core.errors import CannotTrace
 from .._graph import Gradient, Graph, GraphVariant, Kind, Node, Ref, Value, refs_in
+from .._graph.sizes import Size
 from .._torch import private
 from .eager_variants import eager_variants
 from .effects import Effects, is_unknown, order_unknown_ops
@@ -46,7 +47,7 @@ def lower(trace: Trace, inputs: list[torch.Tensor | None]) -> Graph:
     backward = nodes_for(trace.backward, "backward")
     for node in backward:
         node.variants = [variant.with_refs(as_output) for variant in node.variants]
-    gradients = _own_gradients(trace.gradients, inputs, backward)
+    gradients = _own_gradients(trace, inputs, backward)
 
     graph = Graph(
         _device_of(forward, trace), [*forward, boundary, *backward], boundary,
@@ -65,19 +66,19 @@ def _hand_over(value: Value, output: Value) -> Node:
     return Node("output", "forward", [replace(copy, name="default", overwrites=value), copy], once=True)
 
 
-def _own_gradients(
-    gradients: list[Gradient], inputs: list[torch.Tensor | None], backward: list[Node]
-) -> list[Gradient]:
+def _own_gradients(trace: Trace, inputs: list[torch.Tensor | None], backward: list[Node]) -> list[Gradient]:
     """Autograd takes over a gradient that has its input's layout and a storage to itself, and copies any other.
 
     Those copies become nodes, so that the budget counts them.
     """
     unclaimed = {value for node in backward for value in node.variants[0].outputs}
     owned = []
-    for gradient in gradients:
+    for gradient in trace.gradients:
         ref, leaf = gradient.ref, inputs[gradient.source]
         assert leaf is not None
-        wanted = replace(ref.layout, stride=leaf.stride()).dense()
+        is_sized = any(type(size) is Size for size in ref.layout.size)  # and then so may its strides be
+        stride = trace.input_layouts[gradient.source].stride if is_sized else leaf.stride()
+        wanted = replace(ref.layout, stride=stride).dense()
         if ref.value in unclaimed and ref.covers and ref.layout.same_order(wanted):
             unclaimed.remove(ref.value)
         else:

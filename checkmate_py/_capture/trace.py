@@ -1,14 +1,17 @@
 """The ATen ops of one forward and backward pass, with sizes left as expressions until they are bound."""
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import sympy
 import torch
 
 from .._graph import Gradient, Layout, Ref, Value, map_leaves, refs_in
+from .._graph.sizes import Formulas
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,7 @@ class Trace:
     feeds: dict[int, frozenset[int]] = field(default_factory=dict)  # for an output, the others computed from it
     has_separate_losses: bool = False  # two scalar outputs, whose backwards have no op in common
     functions: set[type] = field(default_factory=set)  # the custom autograd Functions whose backward was recorded
+    formulas: Formulas | None = None  # if given, `bind` leaves sizes of theirs in place of numbers
 
     @cached_property
     def written(self) -> set[int]:
@@ -88,8 +92,12 @@ class Trace:
     @property
     def read(self) -> set[int]:
         """The graph inputs that forward reads or returns."""
+        return set(self.input_layouts)
+
+    @cached_property
+    def input_layouts(self) -> dict[int, Layout]:
         refs = refs_in([self.outputs, *((record.args, record.kwargs) for record in self.forward)])
-        return {ref.value.source for ref in refs if ref.value.source is not None}
+        return {ref.value.source: ref.value.whole.layout for ref in refs if ref.value.source is not None}
 
     def sizes(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """What tells one call of this trace from another."""
@@ -97,16 +105,17 @@ class Trace:
             getattr(arguments[s.position], s.part)(s.dim) if s.part else arguments[s.position] for s in self.symbols
         )
 
+    def with_formulas(self, formulas: Formulas) -> "Trace":
+        return replace(self, formulas=formulas, folded=self.folded and self.folded.with_formulas(formulas))
+
     def bind(self, sizes: tuple[int, ...]) -> "Trace":
         """A copy with numbers throughout, and values of its own."""
-        known = {s.symbol: sympy.Integer(size) for s, size in zip(self.symbols, sizes, strict=True)}
+        symbols = tuple(s.symbol for s in self.symbols)
 
         @cache
-        def number(expression: sympy.Basic) -> int | float | bool:
-            result = expression.xreplace(known)
-            if isinstance(result, bool | sympy.logic.boolalg.BooleanAtom):
-                return bool(result)
-            return int(result) if expression.is_integer else float(result)
+        def number(expression: sympy.Basic) -> Any:
+            formula = _formula(expression, symbols)
+            return self.formulas.given(formula) if self.formulas else formula(sizes)
 
         @cache
         def layout(old: Layout) -> Layout:
@@ -133,3 +142,24 @@ class Trace:
 
         parts = bound((self.forward, self.backward, self.outputs, self.tangents, self.gradients))
         return Trace(*parts[:5], constants=self.constants, returned=bound(self.returned))  # type: ignore[misc]
+
+
+@lru_cache(maxsize=4096)
+def _formula(expression: sympy.Basic, symbols: tuple[sympy.Symbol, ...]) -> Callable[[tuple[int, ...]], Any]:
+    """The expression as a function of the symbols. Sums and products, which most are, are quicker without sympy."""
+    if expression.is_Integer:
+        number = int(expression)
+        return lambda _: number
+    if expression.is_Symbol:
+        return operator.itemgetter(symbols.index(expression))
+    if (expression.is_Add or expression.is_Mul) and all(part.is_integer for part in expression.args):
+        parts, join = [_formula(part, symbols) for part in expression.args], sum if expression.is_Add else math.prod
+        return lambda sizes: join([part(sizes) for part in parts])
+
+    def evaluate(sizes: tuple[int, ...]) -> int | float | bool:
+        result = expression.xreplace(dict(zip(symbols, map(sympy.Integer, sizes), strict=True)))
+        if isinstance(result, bool | sympy.logic.boolalg.BooleanAtom):
+            return bool(result)
+        return int(result) if expression.is_integer else float(result)
+
+    return evaluate

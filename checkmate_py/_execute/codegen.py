@@ -4,13 +4,15 @@ The text holds only names that are made here. Sizes, scalars and functions are l
 the same text serves every shape, and nothing from a model or a file is ever executed as code.
 """
 
+import copy
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType
 from typing import Any
 
 from .._graph import GraphVariant, Layout, Ref, Value, refs_in, runtime
+from .._graph.sizes import Binding
 from .._torch import private
 from .arena import place
 
@@ -27,6 +29,7 @@ class Writer:
         self.table: dict[str, Any] = {}
         self._variables: dict[Value, str] = {}
         self._functions: dict[Any, str] = {}
+        self._layouts: dict[int, str] = {}  # by their identity
 
     def line(self, text: str) -> None:
         self.lines.append(f"    {text}")
@@ -41,8 +44,15 @@ class Writer:
 
     def constant(self, item: Any) -> str:
         name = f"c{len(self.table)}"
+        name = self._layouts.setdefault(id(item), name) if type(item) is Layout else name
         self.table[name] = item
         return name
+
+    def at(self, binding: Binding) -> "Writer":
+        """With the same text, and the table for one shape."""
+        twin = copy.copy(self)
+        twin.table = binding(self.table)
+        return twin
 
     def _function(self, function: Any) -> str:
         if function not in self._functions:
@@ -61,7 +71,7 @@ class Writer:
 
     def _tensor(self, value: Value, layout: Layout) -> str:
         base = value.whole.layout
-        if layout == base:
+        if layout.is_always(base):
             return self.variable(value)
         plain = layout.dtype == base.dtype and not (layout.conj or layout.neg or base.conj or base.neg)
         return f"{'view' if plain else 'reinterpret'}({self.variable(value)}, {self.constant(layout)})"
@@ -154,6 +164,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W|^\d", "_", name, flags=re.ASCII)
 
 
+@cache
 def _returns_list(function: Any) -> bool:
     returns = private.schema(function).returns if isinstance(function, private.OpOverload) else ()
     return any(str(entry.type).startswith("List") for entry in returns)

@@ -1,11 +1,14 @@
 """A schedule as two generated functions: one for forward, and a generator that runs backward bucket by bucket."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from .._core.problem import Step
 from .._graph import Gradient, Graph, GraphVariant, Node, Ref, Value, runtime
+from .._graph.sizes import Binding, at_first_shape
 from .._torch.device import hardware
 from .codegen import Writer
 from .overlap import overlapping_outputs
@@ -42,7 +45,8 @@ class Bucket:
 class Program:
     """`steps` must have passed the simulator. They only pick among the graph's own variants.
 
-    The `conforming` ones were measured to give the trace's layouts, so their outputs need no check.
+    The `conforming` ones were measured to give the trace's layouts, so their outputs need no check. If the graph
+    has sizes in place of numbers, only what `at` returns can run.
     """
 
     def __init__(
@@ -50,6 +54,8 @@ class Program:
         offsets: Mapping[tuple[int, str], int] = {},
     ) -> None:  # fmt: skip
         self.graph, self.arena_bytes = graph, arena_bytes
+        self._graph = graph  # with its sizes
+        self._binding: Binding | None = None
         variants = {(node.name, variant.name): (node, variant) for node in graph.nodes for variant in node.variants}
         self._conforming = {id(variants[step][1]) for step in conforming}
         runs, seen = [], set()
@@ -64,16 +70,44 @@ class Program:
         self.sources = {source for bucket in self.buckets for source in bucket.sources}
         tangents = set(graph.boundary.variants[0].outputs)
         wanted = _live_before(backward, {gradient.ref.value for gradient in graph.gradients})
-        self.saved = [value for value in wanted if value not in tangents and value.layout is not None]
-        self.overwritten_saved = {at for at, value in enumerate(self.saved) if _is_overwritten(value, backward)}
+        self._saved = [value for value in wanted if value not in tangents and value.layout is not None]
+        self.overwritten_saved = {at for at, value in enumerate(self._saved) if _is_overwritten(value, backward)}
         outputs = {ref.value for ref in graph.outputs}
-        self.shared_saved = [at for at, value in enumerate(self.saved) if value in outputs]
-        self.overlapping = overlapping_outputs(graph)
+        self.shared_saved = [at for at, value in enumerate(self._saved) if value in outputs]
         self._undone = [run.variant.undoes for run in runs if run.variant.undoes]
         self._forward_writer = self._write_forward(runs[:turn])
-        self.forward: Callable[..., tuple[list[Any], list[Any]]] = self._forward_writer.build(_FORWARD)
+        self._backward_writers: dict[frozenset[int], Writer] = {}
         self._backwards: dict[frozenset[int], Callable[..., Iterator[list[Any]]]] = {}
         self._steady: dict[frozenset[int], list[set[int]]] = {}
+
+    def at(self, binding: Binding) -> "Program":
+        """For one shape. It shares the text, and its graph has no ops."""
+        twin = copy.copy(self)
+        outputs, tangents, gradients = binding((self.graph.outputs, self.graph.tangents, self.graph.gradients))
+        twin.graph = replace(self.graph, nodes=[], outputs=outputs, tangents=tangents, gradients=gradients)
+        twin._binding, twin._backwards, twin._undone = binding, {}, binding(self._undone)
+        return twin
+
+    @cached_property
+    def forward(self) -> Callable[..., tuple[list[Any], list[Any]]]:
+        return self._bound(self._forward_writer).build(_FORWARD)
+
+    @cached_property
+    def saved(self) -> list[Value]:
+        """What forward leaves for backward."""
+        return self._binding(self._saved) if self._binding else self._saved
+
+    @cached_property
+    def overlapping(self) -> list[tuple[int, int]]:
+        return overlapping_outputs(self.graph)
+
+    def _bound(self, writer: Writer) -> Writer:
+        return writer.at(self._binding) if self._binding else writer
+
+    def _backward_writer(self, used_outputs: frozenset[int]) -> Writer:
+        if used_outputs not in self._backward_writers:
+            self._backward_writers[used_outputs] = self._write_backward(used_outputs)
+        return self._bound(self._backward_writers[used_outputs])
 
     def _from_copies(self, run: _Run) -> _Run:
         """Forward's ops read a buffer as forward saw it. The copy of graph input `n` has the number `~n`."""
@@ -104,7 +138,7 @@ class Program:
     def backward(self, used_outputs: frozenset[int]) -> Callable[..., Iterator[list[Any]]]:
         """Backward for the outputs that were given a gradient. It yields each bucket's gradients."""
         if used_outputs not in self._backwards:
-            self._backwards[used_outputs] = self._write_backward(used_outputs).build(_BACKWARD)
+            self._backwards[used_outputs] = self._backward_writer(used_outputs).build(_BACKWARD)
         return self._backwards[used_outputs]
 
     def steady_sources(self, used_outputs: frozenset[int]) -> list[set[int]]:
@@ -118,7 +152,8 @@ class Program:
 
     def listing(self) -> str:
         every_output = frozenset(at for at, value in enumerate(self.graph.tangents) if value is not None)
-        return f"{self._forward_writer.listing(_FORWARD)}\n\n{self._write_backward(every_output).listing(_BACKWARD)}"
+        forward, backward = self._bound(self._forward_writer), self._backward_writer(every_output)
+        return f"{forward.listing(_FORWARD)}\n\n{backward.listing(_BACKWARD)}"
 
     def _writer(self) -> Writer:
         conforming = self._conforming
@@ -126,14 +161,14 @@ class Program:
 
     def _write_forward(self, runs: list[_Run]) -> Writer:
         writer = self._writer()
-        kept = {*self.saved, *(ref.value for ref in self.graph.outputs)}
+        kept = {*self._saved, *(ref.value for ref in self.graph.outputs)}
         _write_runs(writer, runs, kept, absent=set())
         writer.line(f"return {writer.expression(self.graph.outputs) if self.graph.outputs else '[]'}, "
-                    f"{writer.variables(self.saved)}")  # fmt: skip
+                    f"{writer.variables(self._saved)}")  # fmt: skip
         return writer
 
     def _write_backward(self, used_outputs: frozenset[int]) -> Writer:
-        tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
+        tangents = {at: value for at, value in enumerate(self._graph.tangents) if value is not None}
         buckets, absent = self._without_unused(used_outputs)
         live_after, live = [], dict[Value, None]()
         for runs, gradients in reversed(buckets):
@@ -141,7 +176,7 @@ class Program:
             live = _live_before(runs, {*live, *(g.ref.value for g in gradients if g is not None)})
 
         writer = self._writer()
-        given = [*self.saved, *(tangents[at] for at in sorted(used_outputs))]
+        given = [*self._saved, *(tangents[at] for at in sorted(used_outputs))]
         writer.line(f"{writer.variables(given)} = saved + tangents")
         writer.line("saved.clear(), tangents.clear()")
         writer.free(value for value in given if value not in live)
@@ -164,7 +199,7 @@ class Program:
 
         As in eager, a step whose incoming gradients are all absent does not run, and others see zeros.
         """
-        tangents = {at: value for at, value in enumerate(self.graph.tangents) if value is not None}
+        tangents = {at: value for at, value in enumerate(self._graph.tangents) if value is not None}
         flowing = set(tangents.values())
         absent = {value for at, value in tangents.items() if at not in used_outputs}
         skipped = set()
@@ -235,15 +270,19 @@ def _buckets(runs: list[_Run], gradients: list[Gradient]) -> list[Bucket]:
         due.setdefault(max(last.get(gradient.ref.value, -1), last.get(gradient.source, -1)) + 1, []).append(gradient)
     if due:
         due[len(runs)] = due.pop(max(due))  # any steps after the last gradient go with it
-    least_bytes = sum(gradient.ref.value.nbytes for gradient in gradients) / _MOST_BUCKETS
+    least_bytes = _bytes_of(gradients) / _MOST_BUCKETS
     buckets, start, ready = [], 0, list[Gradient]()
     for end in sorted(due):
         ready += due[end]
-        if end < len(runs) and len(due) > _MOST_BUCKETS and sum(g.ref.value.nbytes for g in ready) < least_bytes:
+        if end < len(runs) and len(due) > _MOST_BUCKETS and _bytes_of(ready) < least_bytes:
             continue
         buckets.append(_bucket(runs[start:end], ready))
         start, ready = end, []
     return buckets
+
+
+def _bytes_of(gradients: list[Gradient]) -> int:
+    return sum(at_first_shape(gradient.ref.value.nbytes) for gradient in gradients)
 
 
 def _released(runs: list[_Run], graph: Graph) -> list[Bucket]:

@@ -1,22 +1,23 @@
 """The engine that traces `forward` whole with Dynamo, and runs its schedule as generated code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .._capture import Capture, Doubt, Trace, check_traceable
+from .._capture import Capture, Doubt, Foresight, Trace, check_traceable
 from .._core.errors import CannotTrace, CheckmateError
-from .._core.problem import Step
+from .._core.problem import Problem, Step
 from .._core.schedule import TRACE, Schedule
 from .._execute import Arena, Program, Rerun, run_step
-from .._graph import Ref
+from .._graph import Graph, Ref
 from .._planning.captured import Call, CapturedCall
 from .._planning.options import Options
 from .._planning.passes import Need
 from .._planning.planner import Planner
+from .._planning.resize import Fit, Resizer
 from .._sharing.arena import plan_arena
 from .._torch import private
 from .functions import name_of
@@ -26,14 +27,22 @@ _MOST_SHAPES = 512  # whose programs are kept
 _UNCHECKED_ON = {"cuda"}  # where the host's time counts, layouts that were measured are not checked at every step
 
 
+class _Known(NamedTuple):
+    """What holds for a trace at every shape. `chosen` is the trace, or the one that stands in for it."""
+
+    chosen: Trace
+    resizer: Resizer
+    draws: bool
+    reads_own_writes: bool  # to a buffer or an input
+
+
 class _Ready(NamedTuple):
     """The first of `programs` that may run with the weights as they are is the one that does."""
 
     programs: list[Program]
     returned: list[Any]
     schedule: Schedule
-    draws: bool
-    reads_own_writes: bool  # to a buffer or an input
+    known: _Known
     need: Need
 
 
@@ -61,9 +70,13 @@ class TracedEngine:
         self._module, self._name, self._planner, self._arena = module, name_of(module), planner, Arena()
         is_strict = may_be_live(planner.options) and not (is_frozen or planner.trusts_traces)
         forward = traced_forward(forward, planner.options.drop_logits)
-        self._capture = Capture(forward, name_of(module), is_frozen, is_strict)
+        # With symbols a few ops are traced in another form, which may round otherwise and fit no stored schedule.
+        is_free = not (is_frozen or planner.options.exact or planner.schedules)
+        foresight = Foresight(lambda: planner.largest is not None) if is_free else None
+        self._capture = Capture(forward, name_of(module), is_frozen, is_strict, foresight)
         self._surroundings = None if is_frozen else Surroundings(module)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
+        self._traces: dict[Trace, _Known] = {}
 
     def doubt(self) -> Doubt | None:
         """About a call that is made now. It need not hold for the next."""
@@ -82,6 +95,7 @@ class TracedEngine:
 
     def forget(self) -> None:
         self._programs.clear()
+        self._traces.clear()
 
     def release(self) -> None:
         self._arena.clear()
@@ -107,48 +121,79 @@ class TracedEngine:
             )
         rerun = None
         if self._may_rerun:
-            function, device = None if ready.reads_own_writes else trace.function, program.graph.device
-            rerun = Rerun(function, arguments, trace.written, device, ready.draws, self.unmet_needs.add)
+            function, device = None if ready.known.reads_own_writes else trace.function, program.graph.device
+            rerun = Rerun(function, arguments, trace.written, device, ready.known.draws, self.unmet_needs.add)
         ticket = self._planner.begin_pass(self._name, program.graph.device, ready.need)
         with private.modes_put_back(modes):
             outputs = iter(run_step(program, inputs, self._arena, rerun, trace.feeds, ticket))
         return [next(outputs) if isinstance(item, Ref) else item for item in returned]
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
+        self._arena.clear()
+        known = self._traces.get(trace)
+        if known and (fit := known.resizer.fit(call, arguments)):
+            return self._fitted(fit, known)
+        planner, (chosen, captured) = self._planner, self._captured(call, trace, arguments)
+        mode = self._mode(captured.graph.device)
+        if not known or known.chosen is not chosen:
+            names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
+            draws = "generator_state" in names or any(node.follows for node in captured.graph.nodes)
+            known = _Known(chosen, Resizer(planner, chosen, captured, mode), draws, "snapshot" in names)
+            self._traces[trace] = known
+            if planner.may_resize(captured) and (fit := known.resizer.fit(call, arguments)):
+                return self._fitted(fit, known)
+        schedule = planner.schedule_for(captured, mode)
+        graph, is_unchecked = captured.rewritten(schedule.rewrites), captured.graph.device.type in _UNCHECKED_ON
+        if captured.arena:
+            problem, budget_bytes = captured.problem_of(schedule), schedule.solution.budget_bytes
+            programs = [_in_arena(graph, problem, steps, budget_bytes) for steps in schedule.step_lists]
+        else:
+            conforming = captured.conforming(schedule) if is_unchecked else ()
+            programs = [Program(graph, steps, conforming) for steps in schedule.step_lists]
+        if trace.symbols:
+            known.resizer.prepare(call, captured, schedule, is_unchecked)
+        return _Ready(programs, captured.returned, schedule, known, planner.need(captured, schedule))
+
+    def _fitted(self, fit: Fit, known: _Known) -> _Ready:
+        shape, graph = fit.shape, fit.shape.sized.graph
+        if self._planner.options.arena:
+            graph, problem = shape.bind(graph), fit.problem()
+            programs = [_in_arena(graph, problem, steps, fit.budget_bytes) for steps in fit.plan.step_lists]
+        else:
+            programs = [shape.program(steps, graph.device.type in _UNCHECKED_ON) for steps in fit.plan.step_lists]
+        return _Ready(programs, shape.bind(shape.sized.returned), fit.schedule, known, fit.need)
+
+    def _captured(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> tuple[Trace, CapturedCall]:
+        """The trace with the fakes' strides stands in where only it has a schedule."""
         options = self._planner.options
         if options.exact:
             self._capture.require_exact(trace)
-        captured = CapturedCall.of(name_of(self._module), trace, arguments, call, options.exact, options.arena)
+        captured = CapturedCall.of(self._name, trace, arguments, call, options.exact, options.arena)
+        if self._planner.account:
+            self._planner.account.meet(captured.graph.device, captured.arguments)
         if trace.as_faked and not options.exact and self._planner.schedules and not self._has_schedule_for(captured):
-            faked = CapturedCall.of(captured.name, trace.as_faked, arguments, call, arena=options.arena)
-            captured = faked if self._has_schedule_for(faked) else captured
-        self._arena.clear()
-        kind = captured.graph.device.type
-        autocast = torch.is_autocast_enabled(kind) and str(torch.get_autocast_dtype(kind))
+            faked = CapturedCall.of(self._name, trace.as_faked, arguments, call, arena=options.arena)
+            if self._has_schedule_for(faked):
+                return trace.as_faked, faked
+        return trace, captured
+
+    def _mode(self, device: torch.device) -> Hashable:
+        autocast = torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type))
         flags = (*(m.training for m in self._module.modules()), *(p.requires_grad for p in self._module.parameters()))
-        schedule = self._planner.schedule_for(captured, (kind, autocast, flags))
-        programs = [_program(captured, schedule, steps) for steps in schedule.step_lists]
-        names = {node.name.rstrip("_0123456789") for node in captured.graph.nodes}
-        draws = "generator_state" in names or any(node.follows for node in captured.graph.nodes)
-        return _Ready(
-            programs, captured.returned, schedule, draws, "snapshot" in names, self._planner.need(captured, schedule)
-        )
+        return device.type, autocast, flags
 
     def _has_schedule_for(self, captured: CapturedCall) -> bool:
         margin = self._planner.options.settings.margin
         return any(captured.holds(schedule, margin) for schedule in self._planner.covering(captured))
 
 
-def _program(captured: CapturedCall, schedule: Schedule, steps: Sequence[Step]) -> Program:
-    graph = captured.rewritten(schedule.rewrites)
-    if not captured.arena:
-        return Program(graph, steps, captured.conforming(schedule) if graph.device.type in _UNCHECKED_ON else ())
+def _in_arena(graph: Graph, problem: Problem, steps: Sequence[Step], budget_bytes: int) -> Program:
     variants = {(node.name, variant.name): variant for node in graph.nodes for variant in node.variants}
 
     def can_place(at: int, value: str) -> bool:
         return any(new.name == value for _, new in variants[steps[at]].updates)
 
-    plan = plan_arena(captured.problem_of(schedule), steps, schedule.solution.budget_bytes, can_place)
+    plan = plan_arena(problem, steps, budget_bytes, can_place)
     return Program(graph, steps, (), plan.nbytes, plan.offsets)
 
 

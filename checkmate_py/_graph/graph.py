@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import torch
 
+from .sizes import are_always_equal
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -49,18 +51,18 @@ class Layout:
             expected *= n
         return True
 
-    @property
+    @cached_property
     def is_contiguous(self) -> bool:
         return self.same_order(Layout.contiguous(self.size, self.dtype, self.device))
 
-    @property
+    @cached_property
     def channels_last(self) -> "Layout":
         """A new tensor of this shape, with dimension 1 innermost."""
         batch, channels, *space = self.size
         first, *middle, _ = Layout.contiguous((batch, *space, channels), self.dtype, self.device).stride
         return Layout(self.size, (first, 1, *middle), self.dtype, self.device)
 
-    @property
+    @cached_property
     def is_channels_last(self) -> bool:
         return len(self.size) > 2 and self.same_order(self.channels_last)
 
@@ -68,6 +70,13 @@ class Layout:
         """The same shape and strides. The stride of a dimension of one element means nothing."""
         strides = zip(self.size, self.stride, other.stride, strict=False)
         return self.size == other.size and all(n == 1 or a == b for n, a, b in strides)
+
+    def is_always(self, other: "Layout") -> bool:
+        """The same, at every shape that its sizes stand for."""
+        if self is other:
+            return True
+        numbers = ((*each.size, *each.stride, each.offset) for each in (self, other))
+        return are_always_equal(*numbers) and self == other
 
     def dense(self) -> "Layout":
         """The layout of a new tensor like this one."""

@@ -30,7 +30,9 @@ from .search import Eager, new_schedule
 log = logging.getLogger("checkmate_py")
 
 _FORMAT, _VERSION = "checkmate-saved-model", 2
-_REPAIR_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
+_AGAIN_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
+REPAIR = "repair"  # the solver that a schedule names if it was made from another
+_MOST_REPAIRED = 16
 AUTO_MARGIN = 0.1
 _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
 
@@ -46,7 +48,7 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     )
 
     def here() -> Any:
-        with disk_cache.lock(disk_cache.digest(captured.graph.fingerprint)):
+        with disk_cache.lock(key):
             data = None if options.settings.write_model else disk_cache.read("schedules", key)
             if _usable(data, captured, margin) is None:
                 schedule = _new_schedule(captured, options)
@@ -131,10 +133,37 @@ class Planner:
     def schedule_for(self, captured: CapturedCall, mode: Hashable) -> Schedule:
         """`mode` stands for all that changes the graph, but for the inputs."""
         schedule = self._allowed(captured, self.account) if self.account else self._find(captured, mode)
+        self.adopt(schedule, mode)
+        return schedule
+
+    def may_resize(self, captured: CapturedCall) -> bool:
+        """For the first call of a trace. A stored schedule is checked in full, and so is one for these very inputs."""
+        is_stored = self.loaded or self.trusts_traces
+        return not is_stored and all(schedule.inputs != captured.inputs for schedule in self.covering(captured))
+
+    def adopt(self, schedule: Schedule, mode: Hashable) -> None:
+        """A new one takes the place of the repaired ones that it covers, and of the oldest if there are too many."""
         if all(schedule is not known for known in self.schedules):
+            repaired = [known for known in self.schedules if known.solution.solver == REPAIR]
+            staying = [k for k in repaired if _kind(k) != _kind(schedule) or not covers(schedule, k.inputs)]
+            for known in repaired:
+                if all(known is not other for other in staying[1 - _MOST_REPAIRED :]):
+                    self.forget(known)
             self.schedules.append(schedule)
         self._modes.setdefault(next(at for at, s in enumerate(self.schedules) if s is schedule), set()).add(mode)
-        return schedule
+
+    def budget_holder(self, inputs: tuple[InputSpec, ...], weights_digest: str, mode: Hashable) -> Schedule | None:
+        """The schedule whose bytes bind a call that none for its own graph covers."""
+        return self._larger(inputs, weights_digest, mode) or self._of_largest(inputs, mode)
+
+    def _of_largest(self, inputs: tuple[InputSpec, ...], mode: Hashable) -> Schedule | None:
+        """A share is one of the declared batch's peak, whatever the call."""
+        if self.options.budget.kind != "share" or self.largest in (None, inputs):
+            return None
+        found = [
+            (mode in self._modes.get(at, ()), at) for at, s in enumerate(self.schedules) if s.inputs == self.largest
+        ]
+        return self.schedules[max(found)[1]] if found else None
 
     def begin_pass(self, name: str, device: torch.device, need: Need) -> Pass:
         """The executor holds the result until the pass's saved values are freed."""
@@ -152,7 +181,6 @@ class Planner:
         return Need.of(problem, schedule.step_lists, reserve_bytes, graph.output_bytes, releases)
 
     def _allowed(self, captured: CapturedCall, account: Account) -> Schedule:
-        account.meet(captured.graph.device, captured.arguments)
         allowance, margin = account.allowance(), self.options.settings.margin
         for schedule in reversed(self.covering(captured)):
             if captured.holds(schedule, margin) and allowance.admits(self.need(captured, schedule)):
@@ -163,13 +191,11 @@ class Planner:
         """Those for the call's graph, at its shapes or larger ones."""
         return [s for s in self.schedules if captured.has_graph_of(s) and captured.is_covered_by(s)]
 
-    def _larger(self, captured: CapturedCall, mode: Hashable) -> Schedule | None:
+    def _larger(self, inputs: tuple[InputSpec, ...], weights_digest: str, mode: Hashable) -> Schedule | None:
         """One for the same model at a larger shape. A size of one can take other ops, and keeps that budget."""
-        alike = (
-            s for at, s in enumerate(self.schedules) if mode in self._modes.get(at, ()) and captured.is_covered_by(s)
-        )
+        alike = (s for at, s in enumerate(self.schedules) if mode in self._modes.get(at, ()) and covers(s, inputs))
         return next(
-            (s for s in alike if s.weights_digest == captured.weights_digest and _shapes(s) != _shapes(captured)), None
+            (s for s in alike if s.weights_digest == weights_digest and _shapes(s.inputs) != _shapes(inputs)), None
         )
 
     def _find(self, captured: CapturedCall, mode: Hashable) -> Schedule:
@@ -188,32 +214,38 @@ class Planner:
         shapes = ", ".join(map(str, captured.inputs))
         if covering:
             log.warning("The schedule does not hold for the inputs %s here. Solving again in its budget.", shapes)
-            return self._repair(captured, covering[0])
-        if larger := self._larger(captured, mode):
+            return self._solve_again(captured, covering[-1], mode)
+        if larger := self._larger(captured.inputs, captured.weights_digest, mode):
             log.warning("The inputs %s take other ops than the schedule's. Solving again in its budget.", shapes)
-            return self._repair(captured, larger)
+            return self._solve_again(captured, larger, mode)
         if own := next((s for s in self.schedules if captured.is_covered_by(s) and captured.has_model_of(s)), None):
             log.warning(
                 "%s runs other kernels than its schedule was planned for (another attention mask, back-end flag or "
                 "release). Planning again in its budget of %s.", captured.name, format_bytes(own.budget_bytes),
             )  # fmt: skip
-            return self._repair(captured, own, share=1)
+            return self._solve_again(captured, own, mode, share=1)
         if self.loaded:
             raise _mismatch(captured, self.loaded)
         if self.schedules:
             known = any(map(captured.has_graph_of, self.schedules))
-            why = "no schedule covers their shapes" if known else "the graph has changed"
+            why = "no schedule can be repaired for their shapes" if known else "the graph has changed"
             log.warning("Planning %s anew for the inputs %s: %s.", captured.name, shapes, why)
+        if largest := self._of_largest(captured.inputs, mode):
+            return self._solve_again(captured, largest, mode, share=1)
         return make_schedule(captured, self.options)
 
-    def _repair(self, captured: CapturedCall, schedule: Schedule, share: float = _REPAIR_SHARE) -> Schedule:
+    def _solve_again(
+        self, captured: CapturedCall, schedule: Schedule, mode: Hashable, share: float = _AGAIN_SHARE
+    ) -> Schedule:
+        """Within the schedule's bytes, and in a share of the time limit."""
         settings = replace(self.options.settings, time_limit=self.options.settings.time_limit * share)
         budget = Budget("bytes", schedule.budget_bytes)
         captured = captured.releasing() if RELEASE in schedule.rewrites else captured
         try:
             return make_schedule(captured, replace(self.options, budget=budget, settings=settings))
         except BudgetTooSmall as error:
-            if not self.loaded and self.options.budget.kind in ("min", "low", "share"):
+            is_bound = self.loaded or self._of_largest(captured.inputs, mode)
+            if not is_bound and self.options.budget.kind in ("min", "low", "share"):
                 log.warning("That is too little here. Working the budget out anew, as it is not given in bytes.")
             elif captured.has_graph_of(schedule):
                 raise
@@ -253,8 +285,16 @@ def planner_from_data(data: dict[str, Any]) -> Planner:
     return planner
 
 
-def _shapes(owner: CapturedCall | Schedule) -> list[tuple[int, ...]]:
-    return [spec.shape for spec in owner.inputs]
+def covers(schedule: Schedule, inputs: tuple[InputSpec, ...]) -> bool:
+    return len(schedule.inputs) == len(inputs) and all(map(InputSpec.covers, schedule.inputs, inputs))
+
+
+def _kind(schedule: Schedule) -> tuple[Any, ...]:
+    return schedule.fingerprint, schedule.weights_digest, schedule.device_type, RELEASE in schedule.rewrites
+
+
+def _shapes(inputs: tuple[InputSpec, ...]) -> list[tuple[int, ...]]:
+    return [spec.shape for spec in inputs]
 
 
 def _mismatch(captured: CapturedCall, schedule: Schedule) -> CheckmateError:

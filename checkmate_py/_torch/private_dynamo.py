@@ -9,7 +9,8 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert, variables
+from torch._dynamo import pgo, symbolic_convert, variables
+from torch._dynamo.variables import builder
 
 OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 
@@ -84,6 +85,25 @@ def _install() -> None:
         if not hasattr(original, "is_ours"):
             call_function.is_ours = True  # type: ignore[attr-defined]
             _Interpreter.call_function = call_function
+
+
+def foresee_changes(changing_dims: Callable[[str, torch.Tensor], set[int]]) -> None:
+    """Has Dynamo take these dimensions of an input, given with its name, as if it had seen them change.
+
+    `maybe_mark_dynamic` would leave a mark on the user's tensor, and a guard for it.
+    """
+
+    def record(interpreter: Any, name: str, tensor: torch.Tensor) -> Any:
+        if dims := changing_dims(name, tensor):
+            size: Any = tuple(pgo.auto_dynamic if dim in dims else pgo.auto_unset for dim in range(tensor.ndim))
+            pgo.update_automatic_dynamic(interpreter, name, pgo.FrameStateSizeEntry.make_size(size))
+        return original(interpreter, name, tensor)
+
+    with _installing:
+        original = builder.record_automatic_dynamic
+        if not hasattr(original, "is_ours"):
+            record.is_ours = True  # type: ignore[attr-defined]
+            builder.record_automatic_dynamic = record  # type: ignore[assignment]
 
 
 def _callee(variable: Any) -> tuple[Any, str, list[Any]]:

@@ -5,15 +5,30 @@ differ.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from .._graph import Graph, GraphVariant, Node, Ref
+from .._graph import Graph, GraphVariant, Layout, Node, Ref
 from .context import Context
 
 aten = torch.ops.aten
 
-_VIEW_OF = {aten.select_backward.default: aten.select.int, aten.slice_backward.default: aten.slice.Tensor}
+
+def _selected(whole: Layout, _: Layout, dim: int, index: int) -> Layout:
+    size, stride = list(whole.size), list(whole.stride)
+    offset = index % size.pop(dim) * stride.pop(dim)
+    return replace(whole, size=tuple(size), stride=tuple(stride), offset=offset)
+
+
+def _sliced(whole: Layout, part: Layout, dim: int, start: int, _: int, step: int) -> Layout:
+    length, stride = whole.size[dim], list(whole.stride)
+    offset = (max(start + length, 0) if start < 0 else min(start, length)) * stride[dim]
+    stride[dim] *= step
+    return replace(whole, size=part.size, stride=tuple(stride), offset=offset)
+
+
+_VIEW_OF: dict[Any, Any] = {aten.select_backward.default: _selected, aten.slice_backward.default: _sliced}
 
 
 def sum_slices_in_place(graph: Graph) -> None:
@@ -40,11 +55,7 @@ def _is_only_summed(padded: Ref, total: Ref, node: Node, context: Context) -> bo
 
 def _variants(add: GraphVariant, total: Ref, padder: GraphVariant) -> list[GraphVariant]:
     (output,), (grad, _, *where) = add.outputs, padder.args
-    layout = output.whole.layout
-    part = _VIEW_OF[padder.function](torch.empty_strided(layout.size, layout.stride, device="meta"), *where)  # type: ignore[index]
-    place = Ref(
-        output, replace(layout, size=tuple(part.shape), stride=part.stride(), offset=int(part.storage_offset()))
-    )
+    place = Ref(output, _VIEW_OF[padder.function](output.whole.layout, grad.layout, *where))
     copying = GraphVariant("default", aten.add_.Tensor, (place, grad), updates=((total.value, output),))
     if grad.value is total.value:
         return [copying]

@@ -189,7 +189,7 @@ def test_autocast_modes_and_frozen_layers_are_planned_as_they_come():
     assert len(cm.schedules(assert_trains_as_eager(perceptron(2), script))) == 2
 
 
-def test_a_schedule_serves_smaller_shapes_and_a_larger_one_is_planned_anew(caplog):
+def test_a_schedule_serves_smaller_shapes_and_a_larger_one_gets_its_own():
     def script(model):
         return train(model, [images(*shape) for shape in ((8, 16), (5, 16), (6, 12), (3, 10))])
 
@@ -197,7 +197,6 @@ def test_a_schedule_serves_smaller_shapes_and_a_larger_one_is_planned_anew(caplo
     assert len(cm.schedules(ours)) == 1
     ours(images(9, 16))
     assert len(cm.schedules(ours)) == 2
-    assert "no schedule covers" in caplog.text
 
 
 def test_a_decision_is_kept_where_rounding_could_flip_it():
