@@ -1,7 +1,8 @@
 """Guesses, at a model's first call, which sizes of its inputs will change.
 
 Dynamo makes a size a symbol once it has seen it change, which takes a second trace in the middle of training. A trace
-with symbols from the start spares that wait, but takes about twice as long as one without. A wrong guess costs only time.
+with symbols from the start spares that wait, but takes about twice as long as one without. A wrong guess costs only
+time.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,7 @@ class Foresight:
         self._has_declared, self.was_used = has_declared, False
 
     def changing_dims(self, call: Any, tensor: torch.Tensor) -> set[int]:
-        """Of one of the call's tensors: the length of tokens and of what goes with them, and a declared batch's size."""
+        """The length of tokens and of what goes with them, and the size of a batch if one was declared."""
         leaves = (leaf for leaf in (tensor, *private.tree_leaves(call)) if isinstance(leaf, torch.Tensor))
         is_sequence = not tensor.is_nested and any(
             _is_tokens(leaf) and leaf.shape == tensor.shape[:2] for leaf in leaves

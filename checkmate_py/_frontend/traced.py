@@ -1,5 +1,6 @@
 """The engine that traces `forward` whole with Dynamo, and runs its schedule as generated code."""
 
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,6 +78,7 @@ class TracedEngine:
         self._surroundings = None if is_frozen else Surroundings(module)
         self._programs: dict[tuple[Trace, tuple[int, ...]], _Ready] = {}
         self._traces: dict[Trace, _Known] = {}
+        self._building = threading.RLock()  # all shapes of a trace share its graphs and plans
 
     def doubt(self) -> Doubt | None:
         """About a call that is made now. It need not hold for the next."""
@@ -104,7 +106,8 @@ class TracedEngine:
         key = trace, trace.sizes(arguments)
         ready, account = self._programs.pop(key, None), self._planner.account
         if ready is None or (account and not account.allowance().admits(ready.need)):
-            ready = self._build(call, trace, arguments)
+            with self._building:
+                ready = self._build(call, trace, arguments)
         self._programs[key], self.schedule = ready, ready.schedule
         if len(self._programs) > _MOST_SHAPES:
             del self._programs[next(iter(self._programs))]

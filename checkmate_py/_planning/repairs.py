@@ -40,16 +40,16 @@ class Repairs:
         self._own = self._plan(*(_completed(steps, shape.sized.graph) for steps in schedule.step_lists))
         self._plans, self._plain, self._tried = [self._own], list[Plan](), set[int]()
 
-    def known(self, shape: Shape, limit_bytes: int, may_repeat: bool = True) -> Plan | None:
-        """The best that fits of those that take no search."""
+    def plain(self, shape: Shape, limit_bytes: int) -> Plan | None:
+        """A plan that fits, and gives up no time for that."""
         self.prepare(shape)
-        plans = (plan for plan in self._plans if may_repeat or not plan.repeats)
-        return next((plan for plan in plans if self._fits(plan, shape, limit_bytes)), None)
+        return next((p for p in self._plans if self._is_plain(p) and self._fits(p, shape, limit_bytes)), None)
 
     def best(self, shape: Shape, limit_bytes: int) -> Plan | None:
         """It searches if nothing fits, and once for each rung at which a plan may do more than it must."""
-        found = self.known(shape, limit_bytes)
-        if not self._plain:
+        self.prepare(shape)
+        found = next((plan for plan in self._plans if self._fits(plan, shape, limit_bytes)), None)
+        if not self._plain or (found and self._is_plain(found)):
             return found
         rung, fastest = self._rung(shape, limit_bytes), self._plain[0]
         if found and (rung in self._tried or found.time_s <= fastest.time_s * (1 + _WORTH_A_SEARCH)):
@@ -58,7 +58,7 @@ class Repairs:
         start = found or self._nearest(shape)
         for target_bytes in (int(limit_bytes * (1 - _HEADROOM)), limit_bytes)[: 1 if found else 2]:
             new = start and self._search(shape, start, target_bytes, limit_bytes)
-            if new and (not found or new[:2] < (found.repeats, found.time_s * (1 - _WORTH_A_SEARCH / 2))):
+            if new and (not found or self._rank(new) < self._rank(found)):
                 self._add(new)
                 return new
         return found
@@ -138,7 +138,14 @@ class Repairs:
         found = [known for known in self._plans if known is not self._own and known not in self._plain]
         if len(found) >= _MOST_PLANS:
             self._plans.remove(found[len(found) // 2])  # its neighbours are nearly as good
-        self._plans = sorted({*self._plans, plan})
+        self._plans = sorted(dict.fromkeys([*self._plans, plan]), key=self._rank)
+
+    def _is_plain(self, plan: Plan) -> bool:
+        slowest_s = self._plain[-1].time_s if self._plain else 0
+        return not plan.repeats and plan.time_s <= slowest_s * (1 + _WORTH_A_SEARCH)
+
+    def _rank(self, plan: Plan) -> tuple[bool, float]:
+        return not self._is_plain(plan), plan.time_s
 
     def _is_valid(self, plan: Plan, shape: Shape) -> bool:
         timelines = map(shape.sized.timeline, plan.step_lists)

@@ -111,7 +111,7 @@ class Resizer:
         room = own and self._room(own, inputs, covering)
         if not own or not room:
             return None
-        if plan := own.repairs.known(own.shape, room.limit_bytes, may_repeat=False):
+        if plan := own.repairs.plain(own.shape, room.limit_bytes):
             return self._fit(own, plan, room, inputs, covering)
         for rewrites in self._rewrites_to_try(own):
             offer = own if rewrites == base.rewrites else self._offer(base, rewrites, call, arguments)

@@ -187,11 +187,11 @@ class Shape:
         profiler = self.measurer or self.profiler()
         problem = build_problem(graph, self.sized.name, profiler, only=steps)
         nodes: dict[str, Node] = {node.name: node for node in graph.nodes}
-        for op, found in ((op, variant) for op in problem.ops for variant in op.variants):
-            step = op.name, found.name
+        for name, found in ((op.name, variant) for op in problem.ops for variant in op.variants):
+            step = name, found.name
             if self._costs[kind := self.sized.kinds[step]] is None:
-                variant = next(v for v in nodes[op.name].variants if v.name == found.name)
-                real = tuple(problem.values.get(name, 0) for name in found.outputs)
+                variant = next(v for v in nodes[name].variants if v.name == found.name)
+                real = tuple(problem.values.get(output, 0) for output in found.outputs)
                 is_as_traced = not any(value in profiler.real_layouts for value in variant.outputs)
                 workspace_bytes = found.workspace - self._tangent_bytes(step)
                 cost = Cost(workspace_bytes, () if is_as_traced else real, profiler.conforms(variant))

@@ -151,7 +151,8 @@ def test_a_short_first_batch_gets_a_sliced_head_when_a_long_one_needs_it(solves)
     budget = peak_of(model, tokens(4, 300)) // 4
     ours = optimized(model, budget)
     for length in (3, 300):
-        assert peak_of(ours, x := tokens(4, length)) <= budget
+        x = tokens(4, length)
+        assert peak_of(ours, x) <= budget
     assert ["loss-head" in schedule.rewrites for schedule in cm.schedules(ours)] == [False, True] and len(solves) == 1
     assert_same(gradients(ours, x), gradients(model, x), 1e-4)
 
