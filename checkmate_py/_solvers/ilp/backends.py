@@ -1,10 +1,10 @@
-"""Runs a PuLP model on HiGHS or on another back end, and says how the run ended."""
+"""Runs a program on HiGHS or, if it is a PuLP model, on another back end, and says how the run ended."""
 
 import math
 import threading
-from collections.abc import Sequence
-from concurrent.futures import wait
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import pulp
 
 from ..._core.errors import CheckmateError, brief
 from ..task import Clock, in_background
+from .sparse import SparseProgram
 
 Start = Sequence[tuple[Any, float]]
 
@@ -28,6 +29,11 @@ _RELATIVE_GAP = 1e-5
 _POLL_S = 0.05
 _GRACE_S = 0.3  # a back end's own time limit is soft
 _NODES_WITHOUT_DEADLINE = 200
+# These take longer than they save on a program that is solved near its root.
+_SKIPPED = (
+    "mip_allow_restart", "mip_detect_symmetry", "mip_heuristic_run_feasibility_jump",
+    "mip_heuristic_run_root_reduced_cost",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Ending:
     has_solution: bool = False
     finished: bool = False
     bound: float = -math.inf
+    values: Sequence[float] = ()  # of the columns, from HiGHS
 
 
 def check_backend(backend: str) -> None:
@@ -68,10 +75,38 @@ def run(model: pulp.LpProblem, clock: Clock, backend: str = HIGHS, start: Start 
     else:
         solving = in_background(partial(_run_other, model, clock, start, _pulp_name(backend)))
         grace_s = 10 * _GRACE_S  # it may have to write and read files
+    return _wait(solving, clock, grace_s, abandoned) or Ending()
+
+
+def run_sparse(
+    program: SparseProgram, clock: Clock, is_integer: bool, gap: float, cutoff: float, is_enough: Callable[[float], bool]
+) -> Ending:
+    """Looks for solutions below `cutoff`, until it is within the relative `gap` or its bound `is_enough`."""
+    abandoned, bound = threading.Event(), -math.inf
+
+    def should_stop(reached: float) -> bool:
+        nonlocal bound
+        bound = max(bound, min(reached, cutoff))
+        return abandoned.is_set() or is_enough(bound)
+
+    def solve() -> Ending:
+        highs = highspy.Highs()
+        highs.silent()
+        program.load(highs, is_integer)
+        options = dict.fromkeys(_SKIPPED, False) | {"threads": 1, "mip_rel_gap": gap, "mip_abs_gap": 0.0}
+        for name, value in (options | ({"objective_bound": cutoff} if is_integer else {})).items():
+            highs.setOptionValue(name, value)
+        return _finish(highs, clock, is_integer, should_stop)
+
+    ending = _wait(in_background(solve), clock, _GRACE_S, abandoned) or Ending()
+    return replace(ending, bound=max(bound, min(ending.bound, cutoff)))
+
+
+def _wait(solving: "Future[Ending]", clock: Clock, grace_s: float, abandoned: threading.Event) -> Ending | None:
     try:
         while not wait([solving], _POLL_S).done:
             if clock.left_s() < -grace_s:
-                return Ending()
+                return None
         return solving.result()
     finally:
         abandoned.set()
@@ -87,26 +122,33 @@ def _run_highs(model: pulp.LpProblem, clock: Clock, start: Start, abandoned: thr
     if start:
         columns = np.array([variable.index for variable, _ in start], np.int32)
         highs.setSolution(len(columns), columns, np.array([value for _, value in start]))
+    ending = _finish(highs, clock, model.isMIP(), lambda bound: abandoned.is_set(), whole)
+    if ending.has_solution:
+        for variable in model.variables():
+            variable.varValue = ending.values[variable.index]
+    return ending
+
+
+def _finish(
+    highs: highspy.Highs, clock: Clock, is_integer: bool, should_stop: Callable[[float], bool], whole: bool = False
+) -> Ending:
+    """`should_stop` is asked now and then, with the bound so far."""
     highs.setOptionValue("time_limit", max(clock.left_s(), 0.0))
     if clock.is_stopped and not whole:
         highs.setOptionValue("mip_max_nodes", _NODES_WITHOUT_DEADLINE)
-    highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
-    if not model.isMIP():
-        highs.cbSimplexInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
+    highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(should_stop(event.data_out.mip_dual_bound)))
+    if not is_integer:
+        highs.cbSimplexInterrupt.subscribe(lambda event: event.interrupt(should_stop(-math.inf)))
     highs.run()
-    status, info = highs.getModelStatus(), highs.getInfo()
-    if status == highspy.HighsModelStatus.kInfeasible:
+    status, info, statuses = highs.getModelStatus(), highs.getInfo(), highspy.HighsModelStatus
+    if status == statuses.kInfeasible:
         return Ending(False, True, math.inf)
-    optimal = status == highspy.HighsModelStatus.kOptimal
+    optimal = status == statuses.kOptimal
     has_solution = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-    if has_solution:
-        values = highs.getSolution().col_value
-        for variable in model.variables():
-            variable.varValue = values[variable.index]
-    cut_short = (highspy.HighsModelStatus.kTimeLimit, highspy.HighsModelStatus.kSolutionLimit)
-    if model.isMIP() and (optimal or status in cut_short):
-        return Ending(has_solution, optimal, info.mip_dual_bound)
-    return Ending(has_solution, optimal, info.objective_function_value if optimal else -math.inf)
+    values = highs.getSolution().col_value if has_solution else ()
+    if is_integer and (optimal or status in (statuses.kTimeLimit, statuses.kSolutionLimit, statuses.kInterrupt)):
+        return Ending(has_solution, optimal, info.mip_dual_bound, values)
+    return Ending(has_solution, optimal, info.objective_function_value if optimal else -math.inf, values)
 
 
 def _run_other(model: pulp.LpProblem, clock: Clock, start: Start, name: str) -> Ending:
