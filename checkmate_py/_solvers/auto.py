@@ -17,20 +17,21 @@ from .plans import fastest, keep_all, leanest, swap_variants
 from .seeds import best_seed
 from .staged import solve_if_small
 from .task import SOLVERS, Outcome, OutOfTime, Task, in_background, solver
-from .tighten import tighten
+from .tighten import tighten, tighten_in_order
 
 _HOT = (1.0, 3.0)  # one chain for each
 _COLD = 0.005
 _LEAST_MOVES = 10_000
 _GROWTH = 3
-_SEED_SHARE, _PROGRAM_SHARE = 0.25, 0.75  # of the time that is left
+_SEED_SHARE = 0.25  # of the time
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
 
 # For a user who has set a time limit, and for one who has not: the first round's moves for each op, the least share of
 # the time that a round must gain, and how many rounds in a row may fail to.
 _PATIENT, _QUICK = (300, CLOSED_GAP, 3), (100, 0.003, 1)
-_QUICK_SEED_S, _QUICK_PROGRAM_S = 0.3, 2.0
+_QUICK_SEED_S, _QUICK_PROGRAM_S = 0.3, 3.0
+_NEAR_GAP = 0.03  # further from the bound, a first round without gain may just have been too short
 
 
 @solver("auto", least_memory)
@@ -39,7 +40,10 @@ def auto(task: Task, uses_programs: bool = True) -> Outcome:
         return Outcome(None)
     incumbent = Incumbent(task, least_time(task.numbered, task.budget_bytes))
     incumbent.offer(task.start, keep_all(task.numbered, fastest))
-    if not incumbent.is_closed:
+    if not task.settings.is_patient and task.fits(eager := keep_all(task.numbered)):
+        incumbent.offer(eager)
+        return Outcome(incumbent.plan, lower_bound=incumbent.bound)
+    if not incumbent.is_closed and (task.settings.is_patient or task.start is None):
         _seed(incumbent)
     if incumbent.plan is None:
         incumbent.offer(task.floor())
@@ -81,9 +85,11 @@ def _improve(incumbent: Incumbent, uses_programs: bool) -> None:
 
 def _second_thread(incumbent: Incumbent, uses_programs: bool) -> None:
     task = incumbent.task
-    if uses_programs:
-        clock = task.clock.share(_PROGRAM_SHARE)
-        tighten(incumbent, clock if task.settings.is_patient else clock.within(_QUICK_PROGRAM_S))
+    if uses_programs and task.settings.is_patient:
+        tighten(incumbent, task.clock)
+        tighten_in_order(incumbent, task.clock)
+    elif uses_programs:
+        tighten(incumbent, task.clock.within(_QUICK_PROGRAM_S))
     _anneal(incumbent, 1)
 
 
@@ -105,8 +111,8 @@ def _anneal(incumbent: Incumbent, chain: int) -> None:
             moves *= _GROWTH**2 if is_last else 1  # moves to spare: the clock sets the pace
         _cool(incumbent, moves, _HOT[chain], (task.settings.seed * 100 + number) * len(_HOT) + chain)
         round_s, moves = time.monotonic() - began, moves * _GROWTH
-        if not number and not task.settings.is_patient:
-            continue  # too short a round to judge by
+        if not number and not task.settings.is_patient and incumbent.time > incumbent.bound * (1 + _NEAR_GAP):
+            continue
         has_gained = any(new < old * (1 - least_gain) for new, old in zip(incumbent.rank, before, strict=True))
         idle = 0 if has_gained else idle + 1
         if not chain and incumbent.rank[0] > task.budget_bytes:

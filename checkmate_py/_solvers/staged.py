@@ -170,7 +170,7 @@ def solve_if_small(task: Task) -> Plan | None:
 
 def _annealed(task: Task, numbered: NumberedProblem, stages: list[Stage]) -> Plan:
     """Local search with the first runs held in the stages' order."""
-    held = NumberedProblem(_in_fixed_order(numbered.problem, [stage.op for stage in stages if stage.forced]))
+    held = NumberedProblem(in_fixed_order(numbered.problem, [stage.op for stage in stages if stage.forced]))
     seed = best_seed(held, task.budget_bytes)
     if not seed:
         return []
@@ -186,7 +186,7 @@ def _annealed(task: Task, numbered: NumberedProblem, stages: list[Stage]) -> Pla
     return min((running.result() for running in chains), key=lambda plan: held.rank(plan, task.budget_bytes))
 
 
-def _in_fixed_order(problem: Problem, order: list[int]) -> Problem:
+def in_fixed_order(problem: Problem, order: list[int]) -> Problem:
     """Each op of `order` makes a token that the next one reads. Variants keep their numbers."""
     prefix = "#" * (1 + max(map(len, problem.values), default=0))  # longer than any name in use
     ops, values = list(problem.ops), dict(problem.values)

@@ -5,6 +5,7 @@ Each solution gives a lower bound. It also gives a plan, which a short search br
 
 import contextlib
 import math
+from dataclasses import replace
 
 from .cut_bound import first_cuts
 from .ilp.relaxation import Relaxation
@@ -12,64 +13,87 @@ from .ilp.sketch import sketch
 from .incumbent import CLOSED_GAP, Incumbent
 from .local_search import Search
 from .numbered import NumberedProblem, Plan
+from .plans import plain_plan, turn_of
 from .precedence import MOST_OPS, Precedence
+from .staged import in_fixed_order
 from .task import Clock, OutOfTime
 
-_LOOSEST, _OF_THE_GAP = 1e-3, 0.1  # a solve may stop this far from its optimum
-_LEAST_GAIN, _IDLE_SOLVES = 0.05, 2  # a solve is idle if it closes less than this share of the gap
-_MOST_COLUMNS_WITHOUT_DEADLINE = 2500
+_LOOSEST, _OF_THE_GAP = 5e-4, 0.1  # a solve may stop this far from its optimum
+# A solve is idle if it closes less than this share of the gap. So many may be in a row, for this share of the time.
+_LEAST_GAIN, _IDLE_SOLVES, _IDLE_SHARE = 0.05, 3, 0.2
+_FIRST_SHARE = 0.6
+_MOST_COLUMNS_WITHOUT_DEADLINE = 1500  # after the first solve
 _NEW_CUTS = _NEW_CROWDED = 2
-_REPAIR_MOVES_PER_OP, _REPAIR_HOT, _REPAIR_COLD = 60, 0.05, 0.005
+_REPAIRS, _REPAIR_MOVES_PER_OP, _REPAIR_HOT, _REPAIR_COLD = 3, 60, 0.05, 0.005
 
 
 def tighten(incumbent: Incumbent, clock: Clock) -> None:
-    """Ends with the time, at the bound, or when further cuts gain little."""
-    if len(incumbent.task.numbered.of_op) <= MOST_OPS:
+    """Raises the bound, and improves the plan. Ends with the time, at the bound, or when further cuts gain little."""
+    numbered = incumbent.task.numbered
+    if len(numbered.of_op) <= MOST_OPS:
         with contextlib.suppress(OutOfTime):
-            _tighten(incumbent, clock)
+            _tighten(incumbent, numbered, clock, _FIRST_SHARE)
 
 
-def _tighten(incumbent: Incumbent, clock: Clock) -> None:
-    numbered, budget_bytes = incumbent.task.numbered, incumbent.task.budget_bytes
-    precedence = Precedence(numbered, clock)
-    cuts, crowded = set(first_cuts(numbered, precedence)), set[int]()
-    tolerance, idle, is_first = _LOOSEST, 0, True
+def tighten_in_order(incumbent: Incumbent, clock: Clock) -> None:
+    """With the first runs in their given order, and none of backward run again.
 
-    def is_enough(bound: float) -> bool:
-        return incumbent.is_closed or incumbent.is_closed_by(bound) or (incumbent.is_given_up and not is_first)
+    That leaves the relaxation fewer ways around its cuts, so its plans come closer to fitting. Its bound is none on
+    the problem.
+    """
+    numbered = incumbent.task.numbered
+    if len(numbered.of_op) > MOST_OPS or incumbent.is_done or not (plain := plain_plan(numbered)):
+        return
+    problem = in_fixed_order(numbered.problem, [op for op, optional in enumerate(numbered.optional) if not optional])
+    turn = numbered.variants[plain[turn_of(numbered, plain)]].op
+    ops = tuple(replace(op, once=True) if at > turn and not op.optional else op for at, op in enumerate(problem.ops))
+    with contextlib.suppress(OutOfTime):
+        _tighten(incumbent, NumberedProblem(replace(problem, ops=ops)), clock, _IDLE_SHARE)
 
-    while idle < _IDLE_SOLVES and not is_enough(0):
+
+def _tighten(incumbent: Incumbent, space: NumberedProblem, clock: Clock, first_share: float) -> None:
+    """`space` is the task's problem, or a narrower one with the same variants."""
+    budget_bytes, idle_s, turn = incumbent.task.budget_bytes, _IDLE_SHARE * clock.left_s(), clock.share(first_share)
+    precedence = Precedence(space, turn)
+    cuts, crowded = set(first_cuts(space, precedence)), set[int]()
+    bound, tolerance, idle, is_first = incumbent.bound, _LOOSEST, 0, True
+
+    def is_enough(reached: float) -> bool:
+        return incumbent.is_closed or incumbent.is_closed_by(reached) or (incumbent.is_given_up and not is_first)
+
+    while idle < _IDLE_SOLVES and not is_enough(bound):
         in_order = [op for op in precedence.spine if op in cuts]
-        relaxation = Relaxation(numbered, precedence, budget_bytes, in_order, crowded, clock)
+        relaxation = Relaxation(space, precedence, budget_bytes, in_order, crowded, turn)
         if clock.is_stopped and not is_first and relaxation.program.size > _MOST_COLUMNS_WITHOUT_DEADLINE:
             return
-        bound = incumbent.bound
         ending = relaxation.solve(tolerance, incumbent.time * (1 - CLOSED_GAP / 2), is_enough)
-        incumbent.offer(bound=ending.bound)
-        plan = sketch(relaxation, ending.values) if ending.has_solution and not incumbent.is_done else None
-        if plan is None:
+        gain, bound, time = max(ending.bound - bound, 0), max(ending.bound, bound), incumbent.time
+        if space is incumbent.task.numbered:
+            incumbent.offer(bound=bound)
+        if not ending.has_solution or incumbent.is_done or (plan := sketch(relaxation, ending.values)) is None:
             return
-        time = incumbent.time
-        incumbent.offer(plan)
-        if not incumbent.is_done:
-            incumbent.offer(_repaired(incumbent, plan))
-        gain = incumbent.bound - bound + (time - incumbent.time if time < math.inf else 0)
-        gap = incumbent.time - incumbent.bound
-        idle, is_first = 0 if gain > _LEAST_GAIN * gap else idle + 1, False
-        new_cuts, new_crowded = _worst_places(numbered, plan, budget_bytes, set(precedence.spine), cuts, crowded)
+        _repair(incumbent, plan)
+        gain, gap = gain + (time - incumbent.time if time < math.inf else 0), incumbent.time - bound
+        idle, turn = (0, clock.within(idle_s)) if is_first or gain > _LEAST_GAIN * gap else (idle + 1, turn)
+        new_cuts, new_crowded = _worst_places(space, plan, budget_bytes, set(precedence.spine), cuts, crowded)
         cuts, crowded = cuts.union(new_cuts), crowded.union(new_crowded)
-        finer = max(min(_OF_THE_GAP * gap / (incumbent.bound or 1.0), _LOOSEST), CLOSED_GAP / 4)
+        finer = max(min(_OF_THE_GAP * gap / (bound or 1.0), _LOOSEST), CLOSED_GAP / 4)
         if not (new_cuts or new_crowded or finer < tolerance / 2):
             return
-        tolerance = finer
+        tolerance, is_first = finer, False
 
 
-def _repaired(incumbent: Incumbent, plan: Plan) -> Plan:
+def _repair(incumbent: Incumbent, plan: Plan) -> None:
     """The search stays cold, so as to keep the program's choices."""
-    task = incumbent.task
+    task, progress = incumbent.task, incumbent.task.clock.progress()
+    incumbent.offer(plan)
     search = Search(task.numbered, plan, task.budget_bytes, task.settings.seed)
-    search.cool(_REPAIR_MOVES_PER_OP * len(task.numbered.of_op), _REPAIR_HOT, _REPAIR_COLD, task.clock.progress())
-    return search.best
+    moves = _REPAIR_MOVES_PER_OP * len(task.numbered.of_op)
+    for _ in range(_REPAIRS):
+        search.cool(moves, _REPAIR_HOT, _REPAIR_COLD, hurry=lambda: 1 if incumbent.is_done else progress())
+        if search.best_peak <= task.budget_bytes:
+            break
+    incumbent.offer(search.best)
 
 
 def _worst_places(

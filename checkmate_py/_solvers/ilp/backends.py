@@ -79,8 +79,9 @@ def run(model: pulp.LpProblem, clock: Clock, backend: str = HIGHS, start: Start 
 
 
 def run_sparse(
-    program: SparseProgram, clock: Clock, is_integer: bool, gap: float, cutoff: float, is_enough: Callable[[float], bool]
-) -> Ending:
+    program: SparseProgram, clock: Clock, gap: float, is_integer: bool = True, cutoff: float = math.inf,
+    is_enough: Callable[[float], bool] = lambda bound: False,
+) -> Ending:  # fmt: skip
     """Looks for solutions below `cutoff`, until it is within the relative `gap` or its bound `is_enough`."""
     abandoned, bound = threading.Event(), -math.inf
 

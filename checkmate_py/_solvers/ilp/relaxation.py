@@ -73,7 +73,7 @@ class Relaxation:
         """The ending's bound is a time, and infinite if nothing fits. Solutions above `known_time` are not sought."""
         time_of = self.unit * (1 - _SAFETY)
         ending = backends.run_sparse(
-            self.program, self._clock, self.program.size <= _MOST_INTEGER, gap, known_time / self.unit,
+            self.program, self._clock, gap, self.program.size <= _MOST_INTEGER, known_time / self.unit,
             lambda bound: is_enough(bound * time_of),
         )  # fmt: skip
         return replace(ending, bound=max(ending.bound * time_of, 0.0))
