@@ -8,22 +8,17 @@ with local search alone.
 """
 
 import argparse
-import contextlib
 import json
 import statistics
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import checkmate_py as cm
+from checkmate_py._solvers import SOLVERS, warm_up
 
-
-def solve(problem: cm.Problem, budget: int, solver: str, time_limit: float) -> cm.Solution:
-    with contextlib.ExitStack() as stack:
-        if solver == "auto-no-ilp":
-            solver = "auto"
-            stack.enter_context(mock.patch("checkmate_py._solvers.auto._POLISH_SHARE", 0.0))
-        return cm.solve(problem, budget, solver=solver, time_limit=time_limit)
+SOLVERS["auto-no-ilp"] = replace(SOLVERS["auto"], run=partial(SOLVERS["auto"].run, uses_programs=False))
 
 
 def main() -> None:
@@ -46,12 +41,13 @@ def main() -> None:
         for case in listed
         if name in (options.names or [name]) and case["label"] in (options.labels or [case["label"]])
     ]
+    warm_up()
     for solver in options.solvers:
         shares, gaps, seconds = [], [], []
         for name, case in cases:
             problem, start = cm.load_problem(options.folder / f"{name}.json"), time.perf_counter()
             try:
-                solution = solve(problem, case["budget"], solver, options.time_limit)
+                solution = cm.solve(problem, case["budget"], solver=solver, time_limit=options.time_limit)
                 shares.append(solution.time / case["published_time"])
                 gaps.append(solution.gap)
                 result = f"{shares[-1]:.4f}  gap {solution.gap:6.1%}  {solution.status}"
@@ -64,7 +60,7 @@ def main() -> None:
         summary = [f"solved {len(shares)} of {len(cases)}"]
         if shares:
             summary += [f"mean {statistics.geometric_mean(shares):.4f}", f"worst {max(shares):.4f}"]
-            summary += [f"median gap {statistics.median(gaps):.1%}", f"slowest {max(seconds):.0f} s"]
+            summary += [f"median gap {statistics.median(gaps):.2%}", f"slowest {max(seconds):.0f} s"]
         print(f"{solver}: {', '.join(summary)}", flush=True)
 
 

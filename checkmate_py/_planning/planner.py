@@ -185,7 +185,7 @@ class Planner:
         for schedule in reversed(self.covering(captured)):
             if captured.holds(schedule, margin) and allowance.admits(self.need(captured, schedule)):
                 return schedule
-        return schedule_within(captured, self.options, allowance)
+        return account.within(partial(schedule_within, captured, self.options))
 
     def covering(self, captured: CapturedCall) -> list[Schedule]:
         """Those for the call's graph, at its shapes or larger ones."""

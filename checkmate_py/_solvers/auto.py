@@ -24,6 +24,7 @@ _COLD = 0.005
 _LEAST_MOVES = 10_000
 _GROWTH = 3
 _SEED_SHARE = 0.25  # of the time
+_SEED_PLANS = 12  # a baseline and its other variants take as long as building this many plans
 # Where the search for the lowest peak ends this far above the budget, more rounds are not worth the wait.
 _HOPELESS = 1.1
 
@@ -60,12 +61,12 @@ def auto(task: Task, uses_programs: bool = True) -> Outcome:
 def _seed(incumbent: Incumbent) -> None:
     """Each baseline's plan as it is, so that none is better, and with other variants."""
     numbered = incumbent.task.numbered
-    incumbent.offer(best_seed(numbered, incumbent.task.budget_bytes))
+    incumbent.offer(best_seed(numbered, incumbent.task.budget_bytes, incumbent.task.clock.share(_SEED_SHARE)))
     task = replace(incumbent.task, clock=incumbent.task.clock.share(_SEED_SHARE))
     makers = [plan_by_blocks, *(lambda t, run=s.run: run(t).plan for s in SOLVERS.values() if s.direct)]
     for make in makers:
         with contextlib.suppress(OutOfTime):
-            task.clock.check()
+            task.check_plan(_SEED_PLANS)
             if plan := make(task):
                 incumbent.offer(plan, *(swap_variants(numbered, plan, prefer) for prefer in (fastest, leanest)))
         if make is plan_by_blocks and not task.settings.is_patient:

@@ -1,7 +1,7 @@
-"""A lower bound on the time of every valid schedule: the relaxation, at given cuts."""
+"""A quick lower bound on the time of every valid schedule: the relaxation, with one cut."""
 
 from .ilp.relaxation import Relaxation
-from .numbered import NumberedProblem, Plan
+from .numbered import NumberedProblem
 from .plans import plain_plan, turn_of
 from .precedence import MOST_OPS, Precedence
 from .task import Clock, OutOfTime
@@ -16,20 +16,13 @@ def first_cuts(numbered: NumberedProblem, precedence: Precedence) -> list[int]:
     return [op for op in later if op in spine][:1]
 
 
-def choose_cuts(numbered: NumberedProblem, plan: Plan, count: int, clock: Clock) -> list[int]:
-    if len(numbered.of_op) > MOST_OPS:
-        return []
-    try:
-        return first_cuts(numbered, Precedence(numbered, clock))
-    except OutOfTime:
-        return []
-
-
-def cut_bound(numbered: NumberedProblem, budget_bytes: int, cuts: list[int], clock: Clock) -> float:
+def cut_bound(numbered: NumberedProblem, budget_bytes: int, clock: Clock) -> float:
     """Infinite if it proves that nothing fits, and 0 if the time ran out first or the problem is too large."""
     if len(numbered.of_op) > MOST_OPS:
         return 0.0
     try:
-        return Relaxation(numbered, Precedence(numbered, clock), budget_bytes, cuts, (), clock).solve(_GAP).bound
+        precedence = Precedence(numbered, clock)
+        relaxation = Relaxation(numbered, precedence, budget_bytes, first_cuts(numbered, precedence), (), clock)
     except OutOfTime:
         return 0.0
+    return relaxation.solve(_GAP).bound

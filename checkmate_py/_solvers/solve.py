@@ -13,11 +13,11 @@ from .._core.progress import phase
 from .._core.shortfall import Shortfall, describe_peak, result_bytes
 from .._core.simulator import Replay, simulate
 from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, OPTIMAL, RESTRICTED, Solution
-from .auto import CLOSED_GAP
 from .bounds import least_peak, least_time
-from .cut_bound import choose_cuts, cut_bound
+from .cut_bound import cut_bound
 from .families import switch_off
 from .ilp.backends import check_backend
+from .incumbent import CLOSED_GAP
 from .numbered import NumberedProblem, Plan
 from .plans import keep_all
 from .refusal import Unsolved, unrestricted
@@ -214,8 +214,7 @@ class _Solving:
         clock = self.clock.at_least(min(_GRACE_S, self.settings.time_limit)).within(_BOUND_S)
         if not replace(task, clock=clock).allows_plan(_BOUND_PLANS):
             return simple
-        cuts = choose_cuts(whole, whole.adopt(task.numbered, plan), 1, clock)
-        return max(simple, cut_bound(whole, budget_bytes, cuts, clock))
+        return max(simple, cut_bound(whole, budget_bytes, clock))
 
     def _shortfall(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool) -> Shortfall:
         problem, steps = self.numbered.problem, self.numbered.steps(lean)

@@ -1,3 +1,4 @@
+import itertools
 import math
 import pickle
 
@@ -7,10 +8,12 @@ from graphs import chain, fastest_in_any_order, problem_data, random_problem, va
 import checkmate_py as cm
 from checkmate_py._core.problem import problem_from_data
 from checkmate_py._solvers import SOLVERS, eager_cost
-from checkmate_py._solvers.cut_bound import choose_cuts, cut_bound
+from checkmate_py._solvers.cut_bound import cut_bound
 from checkmate_py._solvers.hasten import hasten_results
+from checkmate_py._solvers.ilp.relaxation import Relaxation
 from checkmate_py._solvers.local_search import Search, compile_search
 from checkmate_py._solvers.numbered import NumberedProblem
+from checkmate_py._solvers.precedence import Precedence
 from checkmate_py._solvers.seeds import best_seed
 from checkmate_py._solvers.task import Clock
 
@@ -141,12 +144,13 @@ def test_auto_is_never_worse_than_a_baseline(seed):
 def test_the_cut_bound_is_true_for_every_order_and_variant(seed):
     problem = random_problem(seed, 6 + seed % 2)
     numbered, most = NumberedProblem(problem), eager_cost(problem).peak_bytes
-    plan = best_seed(numbered, 0)
-    required = [op for op, optional in enumerate(numbered.optional) if not optional]
+    precedence, every = Precedence(numbered, Clock()), range(len(problem.ops))
+    spine = precedence.spine
     for budget in {most * share // 10 for share in (5, 7, 8, 9)}:
-        best = fastest_in_any_order(problem, budget)
-        for cuts in (choose_cuts(numbered, plan, 3, Clock()), required[2:5], required[-1:]):
-            assert cut_bound(numbered, budget, cuts, Clock()) <= (math.inf if best is None else best)
+        best = fastest_in_any_order(problem, budget) or math.inf
+        assert cut_bound(numbered, budget, Clock()) <= best
+        for cuts, crowded in itertools.product((spine[2:5], spine[-1:], spine[::2], spine), ((), every)):
+            assert Relaxation(numbered, precedence, budget, cuts, crowded, Clock()).solve(0).bound <= best
 
 
 def test_the_cut_bound_counts_what_must_be_computed_again():
