@@ -224,9 +224,10 @@ class Resizer:
         budget_bytes = room.budget_bytes - room.reserve_bytes
         solution = Solution(steps, budget_bytes, replay.peak_bytes, replay.time, FEASIBLE, bound, REPAIR)
         scale = eager_bytes / max(base.eager_peak_bytes, 1)
+        rewrites = {name: tuple(sites) for name, sites in offer.family.rewrites.items()}
         return replace(
             base, problem=problem, solution=solution, inputs=inputs, reserve_bytes=room.reserve_bytes,
-            eager_peak_bytes=eager_bytes, eager_time_s=base.eager_time_s * growth, rewrites=offer.family.rewrites,
+            eager_peak_bytes=eager_bytes, eager_time_s=base.eager_time_s * growth, rewrites=rewrites,
             eager_memory=tuple((time_s * growth, round(nbytes * scale)) for time_s, nbytes in base.eager_memory),
             safe_steps=safe[0] if safe else (), total=account.allowance().total if account else None,
         )  # fmt: skip

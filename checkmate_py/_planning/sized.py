@@ -74,9 +74,8 @@ class SizedGraph:
 
 def _wiring(variant: GraphVariant) -> Variant:
     inputs, outputs = (tuple(value.name for value in values) for values in (variant.inputs, variant.outputs))
-    return Variant(
-        variant.name, inputs, outputs, 0.0, 0, variant.overwrites and variant.overwrites.name, variant.family
-    )
+    overwritten = variant.overwrites.name if variant.overwrites else None
+    return Variant(variant.name, inputs, outputs, 0.0, 0, overwritten, variant.family)
 
 
 def _keep(table: dict[Any, Any], key: Any, item: Any) -> None:
