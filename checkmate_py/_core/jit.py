@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -32,10 +33,18 @@ def _enable_caching(kernel: Any) -> None:
         numba.config.CACHE_DIR = folder
         try:
             with contextlib.suppress(RuntimeError):
-                return kernel.enable_caching()
+                kernel.enable_caching()
+                kernel._cache._cache_file._source_stamp = _stamp(Path(kernel.py_func.__code__.co_filename).parent)
+                return
         finally:
             numba.config.CACHE_DIR = usual
     _warn_once()
+
+
+@cache
+def _stamp(folder: Path) -> str:
+    """numba looks only at the kernel's own file. After an upgrade it would go on using old code from the others."""
+    return disk_cache.digest([path.read_text("utf-8") for path in sorted(folder.glob("*.py"))])
 
 
 def _compile_once(kernel: Any) -> None:

@@ -74,7 +74,8 @@ class Found:
 
 
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
-    """All the solves that this takes share one time limit."""
+    """All the solves that this takes share one time limit. A user who has set none gets no search if eager fits."""
+    options = replace(options, settings=replace(options.settings, settles_for_eager=not options.settings.is_patient))
     names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
     with one_time_limit(options.settings), only_young_collections():
         return _without_failures(captured, options, names)

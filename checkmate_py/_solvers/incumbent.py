@@ -2,22 +2,28 @@
 
 import math
 import threading
+import time
 
+from .merge import merge
 from .numbered import Plan
 from .task import Task
 
 CLOSED_GAP = 1e-4
+_MERGE_S, _MERGE_SHARE = 0.25, 0.05  # one merge may take this long, or this share of the time so far
+_MOST_WASTED = 0.2  # of the time, on merges that gain nothing
+_MERGED_WITHIN = 0.015  # a plan that is slower by more has little to give
 _GOOD_GAP = 0.01  # will do for a user who has set no time limit
 
 
 class Incumbent:
-    def __init__(self, task: Task, bound: float) -> None:
-        self.task, self.bound = task, bound
+    def __init__(self, task: Task, bound: float, uses_programs: bool) -> None:
+        self.task, self.bound, self.uses_programs = task, bound, uses_programs
         self.plan: Plan | None = None
         self.rank: tuple[float, float] = math.inf, math.inf
         self.wanted_gap = CLOSED_GAP if task.settings.is_patient else _GOOD_GAP
         self.is_given_up = False
         self._lock = threading.Lock()
+        self._began, self._wasted_s = time.monotonic(), 0.0
 
     def offer(self, *plans: Plan | None, bound: float = 0.0) -> None:
         task = self.task
@@ -28,6 +34,21 @@ class Incumbent:
                     self.rank, self.plan = rank, plan
             self.bound = max(self.bound, bound)
             task.report(self.time, self.bound)
+
+    def merge(self, plan: Plan) -> None:
+        """Offers the plan, and what the integer program makes of it and the best one."""
+        task, before, began = self.task, self.plan, time.monotonic()
+        self.offer(plan)
+        best, best_time = self.plan, self.time
+        other = before if best is plan else plan
+        if not (self.uses_programs and task.settings.is_patient and best and other) or best_time == math.inf:
+            return
+        has_wasted = not task.clock.is_stopped and self._wasted_s > _MOST_WASTED * (began - self._began)
+        if self.is_done or has_wasted or task.numbered.time(other) > best_time * (1 + _MERGED_WITHIN):
+            return
+        self.offer(merge(task, best, other, task.clock.within(max(_MERGE_S, _MERGE_SHARE * (began - self._began)))))
+        if self.time > best_time * (1 - CLOSED_GAP):
+            self._wasted_s += time.monotonic() - began
 
     @property
     def time(self) -> float:

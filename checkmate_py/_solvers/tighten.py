@@ -22,6 +22,7 @@ _LOOSEST, _OF_THE_GAP = 5e-4, 0.1  # a solve may stop this far from its optimum
 # A solve is idle if it closes less than this share of the gap. So many may be in a row, for this share of the time.
 _LEAST_GAIN, _IDLE_SOLVES, _IDLE_SHARE = 0.05, 3, 0.2
 _FIRST_SHARE = 0.6
+_LEAST_BETTER = 5e-6  # than the best plan, for a solution to be sought
 _MOST_COLUMNS_WITHOUT_DEADLINE = 1500  # after the first solve
 _NEW_CUTS = _NEW_CROWDED = 2
 _REPAIRS, _REPAIR_MOVES_PER_OP, _REPAIR_HOT, _REPAIR_COLD = 3, 60, 0.05, 0.005
@@ -66,7 +67,7 @@ def _tighten(incumbent: Incumbent, space: NumberedProblem, clock: Clock, first_s
         relaxation = Relaxation(space, precedence, budget_bytes, in_order, crowded, turn)
         if clock.is_stopped and not is_first and relaxation.program.size > _MOST_COLUMNS_WITHOUT_DEADLINE:
             return
-        ending = relaxation.solve(tolerance, incumbent.time * (1 - CLOSED_GAP / 2), is_enough)
+        ending = relaxation.solve(tolerance, incumbent.time * (1 - _LEAST_BETTER), is_enough)
         gain, bound, time = max(ending.bound - bound, 0), max(ending.bound, bound), incumbent.time
         if space is incumbent.task.numbered:
             incumbent.offer(bound=bound)
@@ -93,7 +94,7 @@ def _repair(incumbent: Incumbent, plan: Plan) -> None:
         search.cool(moves, _REPAIR_HOT, _REPAIR_COLD, hurry=lambda: 1 if incumbent.is_done else progress())
         if search.best_peak <= task.budget_bytes:
             break
-    incumbent.offer(search.best)
+    incumbent.merge(search.best)
 
 
 def _worst_places(

@@ -11,11 +11,12 @@ from graphs import chain, fastest_in_any_order, layers, random_problem
 
 import checkmate_py as cm
 from checkmate_py._solvers import eager_cost
-from checkmate_py._solvers.ilp.candidates import Candidate, around
+from checkmate_py._solvers.ilp.candidates import Candidate
 from checkmate_py._solvers.ilp.milp import Milp
+from checkmate_py._solvers.local_search import Search
+from checkmate_py._solvers.merge import merge, side_by_side
 from checkmate_py._solvers.numbered import NumberedProblem
 from checkmate_py._solvers.plans import keep_all
-from checkmate_py._solvers.polish import polish
 from checkmate_py._solvers.seeds import best_seed
 from checkmate_py._solvers.staged import candidates_at, make_stages, places_of
 from checkmate_py._solvers.task import Clock, Task
@@ -28,6 +29,12 @@ def clock(time_s=60):
 def stages(numbered):
     space = make_stages(numbered, list(range(len(numbered.of_op))))
     return candidates_at(numbered, space, places_of(space), {})
+
+
+def leanest_plan(numbered, seed):
+    search = Search(numbered, best_seed(numbered, 0), 1, seed)
+    search.cool(2000, 1, 0.1, lambda: 0)
+    return search.best
 
 
 def options_of(candidates):
@@ -54,12 +61,13 @@ def every_cost(numbered, candidates):
     return costs
 
 
-@pytest.mark.parametrize("space", ["stages", "around"])
+@pytest.mark.parametrize("space", ["stages", "two plans"])
 @pytest.mark.parametrize("seed", range(25))
 def test_the_program_equals_brute_force_over_its_candidates(space, seed):
     rng = random.Random(seed)
     numbered = NumberedProblem(random_problem(seed, 5 if space == "stages" else 9))
-    candidates = thinned(stages(numbered) if space == "stages" else around(numbered, keep_all(numbered), 3, rng), rng)
+    plans = keep_all(numbered), leanest_plan(numbered, seed)
+    candidates = thinned(stages(numbered) if space == "stages" else side_by_side(numbered, *plans), rng)
     costs = every_cost(numbered, candidates)
     peaks = sorted({peak for peak, _ in costs}) or [1000]
     for budget in {max(peaks[0] - 1, 0), *peaks[:3], peaks[-1]}:
@@ -80,13 +88,19 @@ def test_running_out_of_time_is_not_reported_as_finished():
     assert not Milp(numbered, stages(numbered), 600).solve(clock(0)).finished
 
 
-def test_polishing_improves_a_wasteful_plan():
-    problem = chain(30)
-    numbered, budget = NumberedProblem(problem), eager_cost(problem).peak_bytes - 300
-    seed = best_seed(numbered, budget)
-    better = polish(Task(numbered, budget, clock()), seed, clock(), seed=0)
-    assert numbered.time(seed) > numbered.time(better) == 63
-    assert cm.simulate(problem, numbered.steps(better)).peak_bytes <= budget
+def test_a_merge_takes_the_better_part_of_each_plan():
+    problem = layers([10] * 8, [1.0, 9.0, 2.0, 1.0, 1.0, 3.0, 8.0, 1.0])
+    numbered = NumberedProblem(problem)
+
+    def recomputing(*dropped):
+        names = [op.name for op in problem.ops]
+        for at in dropped:
+            names.insert(names.index(f"g{at + 1}"), f"f{at}")
+        return numbered.plan([(name, "v") for name in names])
+
+    plans, budget = (recomputing(0, 5), recomputing(1, 3)), eager_cost(problem).peak_bytes - 20
+    assert [numbered.peak(plan) for plan in plans] == [budget, budget]
+    assert merge(Task(numbered, budget, clock()), *plans, clock()) == recomputing(0, 3)
 
 
 @pytest.mark.parametrize("backend", ["highs", "cbc"])

@@ -66,6 +66,14 @@ def test_another_process_compiles_and_only_while_the_cache_is_empty(run):
     assert run(CALL) == ["0", "4", "0"]
 
 
+def test_a_change_to_a_file_beside_the_kernels_has_them_compiled_again(run, tmp_path):
+    (tmp_path / "part.py").write_text("FACTOR = 2")
+    (tmp_path / "kernels.py").write_text(KERNELS.replace("2 * x", "FACTOR * x") + "from part import FACTOR")
+    assert run(CALL)[1] == "4"
+    (tmp_path / "part.py").write_text("FACTOR = 30")
+    assert run(CALL)[1] == "60"
+
+
 @pytest.mark.parametrize("fault", ["1 / 0", "time.sleep(600)"])
 def test_a_process_that_fails_or_stalls_is_done_without(run, fault):
     assert run(CALL, before=fault) == ["1", "4", "1"]

@@ -153,6 +153,15 @@ def test_the_cut_bound_is_true_for_every_order_and_variant(seed):
             assert Relaxation(numbered, precedence, budget, cuts, crowded, Clock()).solve(0).bound <= best
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_auto_reaches_the_optimum_of_small_problems_and_its_bound_stays_below(seed):
+    problem = random_problem(200 + seed, 7)
+    least, most = cm.solve(problem, "min", work=50).budget_bytes, eager_cost(problem).peak_bytes
+    for budget in {least, (least + most) // 2}:
+        solution = cm.solve(problem, budget, work=3000)
+        assert solution.lower_bound <= fastest_in_any_order(problem, budget) == solution.time
+
+
 def test_the_cut_bound_counts_what_must_be_computed_again():
     solution = cm.solve(chain(12), 900)
     assert (solution.time, solution.status) == (24 + 4, "optimal")

@@ -1,8 +1,7 @@
 """Simulated annealing over the sequence of steps, compiled by numba.
 
 `tables` lays out the data, `sequence` edits it, `moves` proposes changes, `kernel` accepts or undoes them, and
-`search` is the face that solvers use. `compiler` makes one program of them. numba checks its cache against kernel.py
-alone: touch that file after editing another.
+`search` is the face that solvers use. `compiler` makes one program of them.
 """
 
 from .kernel import anneal

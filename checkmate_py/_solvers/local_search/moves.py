@@ -118,13 +118,15 @@ def _shift(t: Tables, step: int, length: int) -> bool:
         target = high if kind else low
     if first <= target <= first + length:
         return False
+    # A step that is put off for long may do better to make its inputs again than to have them held.
+    depth = _depth(t) if length == 1 and target - first > SLOTS and below(t, 2) else 0
     for moved in range(length):
         # Within one block, each move shifts the positions between the two places by one.
         same_block = target // SLOTS == block
         source = first + moved if same_block and target < first else first
         variant = t.variant[t.slots[source]]
         remove(t, t.slots[source])
-        insert(t, variant, target - 1 if same_block and target > first else target + moved, 0)
+        insert(t, variant, target - 1 if same_block and target > first else target + moved, depth)
         if t.ints[T.FAILED]:
             return False
     return True

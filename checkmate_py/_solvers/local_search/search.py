@@ -43,6 +43,11 @@ class Search:
     def best_time(self) -> float:
         return float(self._tables.floats[T.BEST_TIME])
 
+    def start_over(self, budget_bytes: int) -> None:
+        """Goes on from where it is. The next plan takes the best one's place, however it ranks."""
+        self.aim_at(budget_bytes)
+        self._tables.ints[T.BEST_PEAK] = T.FAR
+
     def aim_at(self, budget_bytes: int) -> None:
         self._tables.ints[T.BUDGET] = budget_bytes
 
