@@ -98,7 +98,8 @@ def verify(model: Model, args: Sequence[Any] | torch.Tensor = (), kwargs: Mappin
 
 def _budget_bytes(forward: PlannedForward, trainee: Trainee) -> int | None:
     """The trainee's step holds its gradients, also where a real one releases them."""
-    schedule, account = forward.engine and forward.engine.schedule, forward.planner.account
+    schedule = forward.engine.schedule if forward.engine else None
+    account = forward.planner.account
     if schedule is None:
         return None
     releases = RELEASE in schedule.rewrites
