@@ -8,10 +8,8 @@ The exit status is 1 if a step passes its budget.
 
 import argparse
 import copy
-import ctypes
 import gc
 import os
-import platform
 import random
 import statistics
 import sys
@@ -22,6 +20,7 @@ import psutil
 import torch
 import transformers
 from torch import Tensor, nn
+from training import reuse_freed_memory
 from workloads import NextTokenLoss
 
 import checkmate_py as cm
@@ -103,8 +102,6 @@ if __name__ == "__main__":
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    if platform.libc_ver()[0] == "glibc":  # freed blocks are reused, as on a GPU: M_MMAP_MAX, M_TRIM_THRESHOLD
-        for option, value in ((-4, 0), (-1, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
+    reuse_freed_memory()
     with tempfile.TemporaryDirectory() as os.environ["CHECKMATE_CACHE"]:
         sys.exit(not {"training": training, "shapes": shapes}[arguments.part](arguments))

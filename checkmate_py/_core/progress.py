@@ -70,9 +70,6 @@ def phase(name: str, total: float = 0, unit: str = "") -> Iterator[Phase]:
             _write_line(f"{name}: {shown}")
 
 
-progress_bar = phase
-
-
 @contextlib.contextmanager
 def for_all_ranks() -> Iterator[None]:
     """Other ranks wait for this work, so it is shown on any rank. What each does for itself is shown by the first."""
