@@ -58,6 +58,14 @@ def hurried(request, monkeypatch):
 
 
 @pytest.fixture
+def steady_times(monkeypatch, empty_cache):
+    """An op's time follows its size, whatever it measures."""
+    from checkmate_py._measure.stopwatch import Stopwatch
+
+    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes, __: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
+
+
+@pytest.fixture
 def channels_last(monkeypatch, empty_cache):
     """Sets the share of the flexible ops that go channels-last, whatever they measure."""
     from checkmate_py._rewrites import layout

@@ -12,7 +12,6 @@ from models import Scored, convnet, images, loss_of, perceptron, table
 from torch import nn
 
 import checkmate_py as cm
-from checkmate_py._measure.stopwatch import Stopwatch
 
 MODELS = {
     "convnet": lambda: (convnet(8, dropout=0.1, width=16), images(16, 32)),
@@ -42,9 +41,8 @@ def test_the_prediction_is_just_above_the_measured_peak(name, device):
 
 @pytest.mark.no_values
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_with_room_for_everything_recomputes_nothing(name, device, empty_cache, monkeypatch):
-    """An op's time is made to follow its size. A lucky timing of an in-place variant could pay for a recomputation."""
-    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes, __: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
+def test_a_model_with_room_for_everything_recomputes_nothing(name, device, steady_times):
+    """A lucky timing of an in-place variant could pay for a recomputation."""
     net, x = MODELS[name]()
     model, x = Scored(net).to(device), x.to(device)
     assert cm.plan(model, x, budget=2 * peak_of(model, x), time_limit=QUICK).recomputed == 0

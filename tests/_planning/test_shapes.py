@@ -36,7 +36,7 @@ def traces(monkeypatch):
 def ops_of(model, x):
     with Dispatched() as dispatched:
         model(x).backward()
-    return sum(name in ("addmm", "mm", "gelu", "native_layer_norm") for name, _ in dispatched.calls)
+    return sum(name.rstrip("_") in ("addmm", "mm", "gelu", "native_layer_norm") for name, _ in dispatched.calls)
 
 
 def gradients(model, x):
@@ -134,7 +134,7 @@ def test_a_shape_that_cannot_fit_is_refused_and_the_others_go_on():
     assert_same(gradients(ours, x := table(490)), gradients(model, x), 1e-4)
 
 
-def test_shorter_batches_recompute_less_and_nothing_where_eager_fits():
+def test_shorter_batches_recompute_less_and_nothing_where_eager_fits(steady_times):
     model = Scored(perceptron(12))
     budget = peak_of(model, table(4096)) // 3
     ours = optimized(model, budget)

@@ -28,7 +28,7 @@ def test_a_thread_plans_while_another_models_solve_goes_on(other, empty_cache, m
         return usual(*args)
 
     def plan(net):
-        return cm.plan(Scored(net), torch.randn(512, net[0].in_features), budget="200%", time_limit=QUICK)
+        return cm.plan(Scored(net), torch.randn(512, net[0][0].in_features), budget="200%", time_limit=QUICK)
 
     usual, is_solving, has_planned = search.solve_with, threading.Event(), threading.Event()
     monkeypatch.setattr(search, "solve_with", solve_with)
