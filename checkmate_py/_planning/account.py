@@ -1,6 +1,7 @@
 """Keeps a whole training run within a limit: works out, call by call, what is left for the pass."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -24,6 +25,7 @@ from .hooks import GradientHooks
 from .passes import Caller, Need, claimed_bytes, waiting_passes
 
 T = TypeVar("T")
+log = logging.getLogger("checkmate_py")
 
 WHOLE_DEVICE_MARGIN = 0.1  # the least. Other programs, and libraries outside PyTorch's allocator, need room too
 
@@ -52,6 +54,7 @@ class Account:
         self._counted: list[Tensor] = []
         self._signs: tuple[Any, ...] = ()
         self._shapes: list[torch.Size] = []  # of the latest pass's inputs
+        self._shapes_change, self._can_spare_gaps = False, True
 
     @staticmethod
     def read(memory: object, optimizer: object, for_any_pass: bool = False) -> "Account":
@@ -103,15 +106,28 @@ class Account:
             self._met, self._census, self._allowance = self._met | new, None, None
 
     def within(self, plan: Callable[[Allowance], T]) -> T:
-        """Until a backward has shown that hooks use up the gradients, that is relied on only if nothing else fits."""
+        """Until a backward has shown that hooks use up the gradients, that is relied on only if nothing else fits.
+
+        The allocator's gaps are no reason to refuse a pass, as it may be able to use them.
+        """
+        allowance = self.allowance()
         try:
-            return plan(self.allowance())
+            return plan(allowance)
         except BudgetTooSmall:
-            if not self.hooks.are_unknown:
+            total, device = allowance.total, self._device
+            assert device is not None
+            if total.margin_bytes > _margin_bytes(device, allowance.is_whole_device, 0, total.memory_bytes):
+                self._can_spare_gaps = False
+                log.warning(
+                    "This pass fits only if it can use the gaps between CUDA's tensors. If the memory runs out, set "
+                    "PYTORCH_ALLOC_CONF=expandable_segments:True, which leaves none."
+                )
+            elif self.hooks.are_unknown:
+                self.hooks.trust()
+            else:
                 raise
-        self.hooks.trust()
         self._allowance = None
-        return plan(self.allowance())
+        return self.within(plan)
 
     @property
     def has_gradients(self) -> bool:
@@ -127,7 +143,7 @@ class Account:
     def _count(self, device: torch.device) -> Allowance:
         hardware(device).set_up_libraries()
         if (shapes := [tensor.shape for tensor in self._inputs if not tensor.is_nested]) != self._shapes:
-            self._shapes = shapes
+            self._shapes, self._shapes_change = shapes, bool(self._shapes)
             hardware(device).before_other_sizes()
         waiting = waiting_passes(device)
         is_unsure = self._calls <= _FIRST_SEARCHES or not hardware(device).is_asynchronous or not self._optimizers.found
@@ -146,7 +162,10 @@ class Account:
             self._capacity_bytes = _capacity_bytes(device, known_bytes + self._other_bytes)
 
         cost, is_whole, has_hooks = census.cost, self._is_whole_device(), bool(self.hooks.releasing)
-        staying_bytes, margin_for = own.staying_bytes + foreign.staying_bytes, partial(_margin_bytes, device, is_whole)
+        # At one shape, the gaps are where the last pass's tensors were, and this one's fit there again.
+        gap_bytes = hardware(device).gap_bytes() if self._shapes_change and self._can_spare_gaps else 0
+        margin_for = partial(_margin_bytes, device, is_whole, gap_bytes)
+        staying_bytes = own.staying_bytes + foreign.staying_bytes
         limit_bytes = self._capacity_bytes if is_whole or not self.memory_bytes else self.memory_bytes
         temporary_bytes = cost.one_step_bytes if has_hooks and not staying_bytes else cost.step_bytes
         total = Total(
@@ -225,5 +244,6 @@ def _capacity_bytes(device: torch.device, held_bytes: int) -> int:
     return int(capacity // grain * grain)
 
 
-def _margin_bytes(device: torch.device, is_whole_device: bool, limit_bytes: int) -> int:
-    return max(hardware(device).margin_bytes(limit_bytes), int(WHOLE_DEVICE_MARGIN * limit_bytes) * is_whole_device)
+def _margin_bytes(device: torch.device, is_whole_device: bool, gap_bytes: int, limit_bytes: int) -> int:
+    least_bytes = int(WHOLE_DEVICE_MARGIN * limit_bytes) * is_whole_device
+    return max(hardware(device).margin_bytes(limit_bytes, gap_bytes), least_bytes)

@@ -24,6 +24,7 @@ Work = Callable[[], object]
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 # From benchmarks/reserved.py. The bytes are for the segments of 20 MiB and 2 MiB that are partly used.
 _MARGIN_SHARE, _EXPANDABLE_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 0.05, 48 * 2**20
+_NEW_GAPS_SHARE = 0.08  # what one pass may add to the gaps that it finds
 _CROWDED = 0.5  # of the free memory. With less in the cache, a new segment has room beside those that do not suit
 
 
@@ -128,7 +129,11 @@ class Cpu:
         """What all of this process's tensors take now, if the allocator keeps count."""
         return None
 
-    def margin_bytes(self, limit_bytes: int) -> int:
+    def gap_bytes(self) -> int:
+        """The free parts of fixed segments that are in use. Only a tensor that fits into one can have it."""
+        return 0
+
+    def margin_bytes(self, limit_bytes: int, gap_bytes: int = 0) -> int:
         """What to leave of a limit for memory that the allocator holds and cannot use."""
         return 0
 
@@ -263,9 +268,13 @@ class Cuda(Cpu):
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
         return int(statistics[name]["all"]["current"]) if statistics else 0
 
-    def margin_bytes(self, limit_bytes: int) -> int:
-        share = _MARGIN_SHARE if self.has_fixed_segments() else _EXPANDABLE_MARGIN_SHARE
-        return int(share * limit_bytes) + _MARGIN_BYTES
+    def gap_bytes(self) -> int:
+        return self._statistic("inactive_split_bytes") if self.has_fixed_segments() else 0
+
+    def margin_bytes(self, limit_bytes: int, gap_bytes: int = 0) -> int:
+        if not self.has_fixed_segments():
+            return int(_EXPANDABLE_MARGIN_SHARE * limit_bytes) + _MARGIN_BYTES
+        return int(max(_MARGIN_SHARE * limit_bytes, gap_bytes + _NEW_GAPS_SHARE * limit_bytes)) + _MARGIN_BYTES
 
     def generator(self) -> torch.Generator:
         return torch.cuda.default_generators[self.device.index]

@@ -322,12 +322,41 @@ def test_planning_and_training_at_changing_sizes_fit_a_cap_of_the_memory(is_give
     assert torch.cuda.max_memory_allocated() > (0.85 if allocator else 0.75) * cap_bytes
 
 
+def leave_gaps(count):
+    """Each is 48 MiB, in a segment that the 16 MiB which are returned pin."""
+    segments = [torch.empty(64 * MIB, dtype=torch.uint8, device="cuda") for _ in range(count)]
+    segments.clear()
+    parts = [torch.empty(16 * MIB, dtype=torch.uint8, device="cuda") for _ in range(4 * count)]
+    return parts[::4]
+
+
+def test_the_margin_covers_gaps_that_are_too_small_for_a_new_shape():
+    model, memory = stack(2048, 12), torch.cuda.memory_reserved() + 3072 * MIB
+    leave_free(memory - torch.cuda.memory_reserved())
+    cm.optimize(model, memory=memory, optimizer="sgd", time_limit=QUICK)(noise(9000, 2048)).backward()
+    torch.cuda.empty_cache()
+    pins = leave_gaps(20)
+    model(noise(14000, 2048)).backward()
+    assert cm.schedules(model)[-1].total.margin_bytes > len(pins) * 48 * MIB
+
+
+def test_gaps_are_no_reason_to_refuse_a_pass(caplog):
+    model = cm.optimize(stack(), memory=torch.cuda.memory_reserved() + 1024 * MIB, time_limit=QUICK)
+    model(noise(900, 256)).backward()
+    pins = leave_gaps(16)
+    for rows in (1400, 1500):
+        model(noise(rows, 256)).backward()
+    assert pins and caplog.text.count("gaps between") == 1
+
+
 def test_max_batch_ends_at_the_cards_size():
     leave_free(1024 * MIB)
     model = Scored(nn.Sequential(nn.Linear(16, 2**16), nn.Tanh(), nn.Linear(2**16, 16))).cuda()
     weights = [weight.data_ptr() for weight in model.parameters()]
     limit = cm.max_batch(model, noise(4, 16), memory="1GiB", time_limit=0.05)
-    assert 1024 < limit.eager_batch < limit.batch < 2048 and limit.measured_bytes <= 1024 * MIB
+    room_bytes, row_bytes = 1024 * MIB - hardware(torch.device("cuda", 0)).margin_bytes(1024 * MIB), 4 * 2**16
+    assert 0.8 * room_bytes < 3 * row_bytes * limit.eager_batch < room_bytes
+    assert limit.eager_batch < limit.batch < room_bytes / (2 * row_bytes) and limit.measured_bytes <= room_bytes
     assert [weight.data_ptr() for weight in model.parameters()] == weights
 
 
