@@ -18,6 +18,10 @@ if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(option, value)
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # some modules make their models as they are imported
+
+
 def pytest_collection_modifyitems(items):
     """A long test at the end would leave the other worker idle."""
     items.sort(key=lambda item: not item.get_closest_marker("long"))
@@ -63,6 +67,14 @@ def steady_times(monkeypatch, empty_cache):
     from checkmate_py._measure.stopwatch import Stopwatch
 
     monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, nbytes, __: dict.fromkeys(steps, 1e-5 + nbytes / 1e10))
+
+
+@pytest.fixture
+def ambient():
+    """The bytes that earlier tests have left in this process."""
+    from checkmate_py._planning.holdings import Holdings
+
+    return Holdings.find().nbytes(torch.device("cpu"))
 
 
 @pytest.fixture

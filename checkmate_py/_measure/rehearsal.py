@@ -28,6 +28,7 @@ from .._torch.device import hardware
 _LONGEST_KEPT = 64  # a matrix keeps over 4096 numbers, below which 8-bit optimizers keep their state in 32 bits
 _ITEM_BYTES = (1, 2, 4, 8, 16)
 _PAST_WARM_UP = 1000  # RAdam's first steps take less memory than its later ones
+_STAGING_BLOCKS = 2  # that a GPU takes to reduce a long tensor, and not a stand-in
 _PLAIN = (type(None), numbers.Number, str, enum.Enum, type, torch.dtype, torch.device)
 
 
@@ -145,6 +146,10 @@ def rehearse(parts: Sequence[Part], device: torch.device) -> OptimizerCost:
     def counted(nbytes: int) -> int:
         return rounding.most(scale.real_bytes(nbytes))
 
+    def peak_bytes() -> int:
+        found = highest(machine.requests(step, rounding), counted)
+        return found and found + machine.is_asynchronous * _STAGING_BLOCKS * rounding.grain
+
     def step() -> None:
         for optimizer in optimizers:
             _step_without_hooks(optimizer)
@@ -165,11 +170,11 @@ def rehearse(parts: Sequence[Part], device: torch.device) -> OptimizerCost:
         for state in states:
             if isinstance(state, dict) and "step" in state:
                 state["step"] += _PAST_WARM_UP
-        step_bytes = highest(machine.requests(step, rounding), counted)
+        step_bytes = peak_bytes()
         state_bytes = sum(counted(tensor.nbytes) for tensor in tensors_in(states) if tensor.device == device)
         for stand_in in others:
             stand_in.grad = None
-        return OptimizerCost(state_bytes, step_bytes, highest(machine.requests(step, rounding), counted))
+        return OptimizerCost(state_bytes, step_bytes, peak_bytes())
 
 
 def _step_without_hooks(optimizer: Optimizer) -> None:

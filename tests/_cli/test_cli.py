@@ -58,8 +58,8 @@ def test_solve_then_run(cli, model):
 
 
 @pytest.mark.parametrize(("flag", "optimizer", "copies"), [("", "adamw", 2), ("--optimizer Momentum", "momentum", 1)])
-def test_solve_for_the_whole_memory_then_run(cli, flag, optimizer, copies):
-    code, output = cli(f"solve my_nets:with_inputs --memory 256KiB {flag} --time-limit 0.3 -o s.pkl")
+def test_solve_for_the_whole_memory_then_run(cli, flag, optimizer, copies, ambient):
+    code, output = cli(f"solve my_nets:with_inputs --memory {ambient + 256 * 1024} {flag} --time-limit 0.3 -o s.pkl")
     assert (code, f"optimizer state ({optimizer})" in output) == (0, True)
     total = (schedule := cm.load("s.pkl")).total
     assert schedule.recomputed and total.state_bytes == pytest.approx(copies * total.parameter_bytes, rel=0.01)

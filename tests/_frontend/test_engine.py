@@ -72,7 +72,9 @@ def test_a_saved_model_comes_back_whole(is_loaded):
     given = {"schedule": cm.plan(model, table(), budget="90%", **options)} if is_loaded else {"budget": "90%"}
     cm.optimize(model, **given, **options)(table())
     twin = torch.load(saved(model), weights_only=False)
-    assert vars(twin.forward.planner) == vars(model.forward.planner)
+    ours, theirs = (dict(vars(each.forward.planner)) for each in (twin, model))
+    assert ours.pop("caller") is not theirs.pop("caller")  # a call of the twin is no second call of the model
+    assert ours == theirs
     assert twin.forward.module is twin
 
 

@@ -92,13 +92,13 @@ def test_large_samples_serve_the_next_op_until_one_overwrites_them():
         samples.keep_for([variant])
         return [tensor.untyped_storage() for tensor in samples.operands(graph, variant, {})[1]]
 
-    usual, in_place = product.variants[:2]
+    usual, in_place = product.variants[0], product.variants[-1]
     left, right = storages(usual)
     assert left is not right and storages(in_place) == [left, right]
-    fresh, same = storages(usual)
-    assert fresh is not left and same is right
-    held = weakref.ref(right)
-    del right, same
+    same, fresh = storages(usual)
+    assert same is left and fresh is not right
+    held = weakref.ref(left)
+    del left, same
     samples.keep_for([])
     assert held() is None
 

@@ -12,7 +12,6 @@ from models import Scored
 from torch import nn
 
 import checkmate_py as cm
-from checkmate_py._planning.holdings import Holdings
 from checkmate_py._torch.device import Cpu
 
 KIB = 1024
@@ -28,12 +27,6 @@ def layers():
 
 def rows(count=128):
     return torch.randn(count, 128)
-
-
-@pytest.fixture
-def ambient():
-    """What earlier tests have left in this process."""
-    return Holdings.find().nbytes(CPU)
 
 
 def limited(model, nbytes, **options):

@@ -12,6 +12,7 @@ from models import Lambda, Scored, convnet, images, random_model
 from torch import nn
 
 import checkmate_py as cm
+from checkmate_py._measure.stopwatch import Stopwatch
 from checkmate_py._rewrites import layout, loss_head
 
 
@@ -250,7 +251,7 @@ def test_a_norm_runs_from_its_output_only_while_its_scale_allows(scale, device):
 
 
 def test_the_solver_takes_a_norms_output_where_that_saves_time(monkeypatch, empty_cache):
-    monkeypatch.setattr("checkmate_py._torch.device.Cpu.time_s", lambda self, work: 1.0)
+    monkeypatch.setattr(Stopwatch, "times_s", lambda _, steps, *__: dict.fromkeys(steps, 1.0))
     model = Scored(nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16)))))
     schedule = cm.plan(model, (torch.randn(4096, 16),), budget="70%", work=2000)
     uses = [any(variant.startswith("from-output") for _, variant in steps) for steps in schedule.step_lists]
