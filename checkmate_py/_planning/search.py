@@ -32,6 +32,7 @@ _LEAN_SLACK = 0.03  # of a step. A tight budget wins that back, so without a tim
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
 _TIGHT = Budget("share", 0.2)
 _UNDOING_SHARE = 0.2  # of the time limit
+_SAFE_GAP = 0.06  # will do for steps that run only while a scale is near zero
 _UNDOING_GAIN = 0.005  # less than this is not worth checking the scales at every step
 
 
@@ -230,13 +231,17 @@ def _solve(captured: CapturedCall, rewrites: Rewrites, budget: Budget, settings:
     on_gpu = hardware(captured.graph.device).is_asynchronous
     if on_gpu or whole == problem or settings.solver != "auto" or "output-activated" in settings.without:
         return Found(rewrites, problem, solve_with(problem, budget, settings))
-    safe = solve_with(problem, budget, _share(settings, 1 - _UNDOING_SHARE))
+    share = _UNDOING_SHARE if settings.is_patient else 1 - _UNDOING_SHARE
+    safe = solve_with(problem, budget, replace(_share(settings, 1 - share), good_gap=_SAFE_GAP))
+    budget, rest = Budget("bytes", safe.budget_bytes), _share(settings, share)
     if _may_pay_to_undo(captured.rewritten(rewrites), problem, safe, settings):
-        better = solve_with(whole, Budget("bytes", safe.budget_bytes), _share(settings, _UNDOING_SHARE), safe.steps)
+        better = solve_with(whole, budget, rest, safe.steps)
         if {(op.name, v.name) for op in problem.ops for v in op.variants}.issuperset(better.steps):
             return Found(rewrites, whole, better)
         if better.time < safe.time * (1 - _UNDOING_GAIN):
             return Found(rewrites, whole, better, safe.steps)
+    elif not settings.is_patient and safe.gap > settings.good_gap and eager_cost(problem).peak_bytes > budget.amount:
+        safe = solve_with(problem, budget, rest, safe.steps)
     return Found(rewrites, problem, safe)
 
 

@@ -12,7 +12,6 @@ CLOSED_GAP = 1e-4
 _MERGE_S, _MERGE_SHARE = 0.25, 0.05  # one merge may take this long, or this share of the time so far
 _MOST_WASTED = 0.2  # of the time, on merges that gain nothing
 _MERGED_WITHIN = 0.015  # a plan that is slower by more has little to give
-_GOOD_GAP = 0.01  # will do for a user who has set no time limit
 
 
 class Incumbent:
@@ -20,7 +19,7 @@ class Incumbent:
         self.task, self.bound, self.uses_programs = task, bound, uses_programs
         self.plan: Plan | None = None
         self.rank: tuple[float, float] = math.inf, math.inf
-        self.wanted_gap = CLOSED_GAP if task.settings.is_patient else _GOOD_GAP
+        self.wanted_gap = CLOSED_GAP if task.settings.is_patient else task.settings.good_gap
         self.is_given_up = False
         self._lock = threading.Lock()
         self._began, self._wasted_s = time.monotonic(), 0.0

@@ -14,7 +14,7 @@ from .families import SWITCHES
 FLOOR_SHARE, LEAST_FLOOR_S = 0.3, 0.4
 
 _TIME_LIMIT_S = 30
-_DERIVED = ("is_patient", "floor_s", "settles_for_eager")
+_DERIVED = ("is_patient", "floor_s", "settles_for_eager", "good_gap")
 
 
 def _floor_s(time_limit: float) -> float:
@@ -23,11 +23,12 @@ def _floor_s(time_limit: float) -> float:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/solvers.md describes the options. The last three fields are not the user's to give.
+    """docs/solvers.md describes the options. The last four fields are not the user's to give.
 
     `is_patient` says that `time_limit` or `work` was given. `floor_s` is the ration of the search for the lowest
     peak. It stays when a caller passes on a part of the limit, so that the floor is the same in every call. With
-    `settles_for_eager`, `auto` does not search if the given order fits with nothing dropped.
+    `settles_for_eager`, `auto` does not search if the given order fits with nothing dropped. If it is not
+    patient, it stops within `good_gap` of the bound.
     """
 
     solver: str = "auto"
@@ -43,6 +44,7 @@ class Settings:
     is_patient: bool = False
     floor_s: float = _floor_s(_TIME_LIMIT_S)
     settles_for_eager: bool = False
+    good_gap: float = 0.01
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
