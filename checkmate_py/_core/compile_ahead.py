@@ -10,8 +10,8 @@ import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -22,26 +22,35 @@ _LEAST_CORE_SHARE = 0.25
 
 # Its low priority keeps it from disturbing the timing of ops. The lock lets one rank's process compile for all.
 _SCRIPT = """
-import gc, importlib, os, sys
+import gc, os, pkgutil, sys
 gc.disable()
 getattr(os, "nice", int)(19)
-module, name, lock, *sys.path[:] = sys.argv[1:]
+jobs, lock, *sys.path[:] = sys.argv[1:]
 import filelock
 with filelock.FileLock(lock):
-    getattr(importlib.import_module(module), name)()
+    for job in jobs.split():
+        pkgutil.resolve_name(job)()
 os._exit(0)
 """
 
 _processes: dict[Any, "subprocess.Popen[bytes]"] = {}
 
 
-def compile_ahead(job: Callable[[], None], *kernels: Any) -> None:
-    """Have another process run `job`, a module's function that calls the `kernels`, unless they are compiled."""
-    missing = [kernel for kernel in kernels if kernel not in _processes and _is_missing(kernel)]
+class Job(NamedTuple):
+    """`run` is a module's function that calls the `kernels`."""
+
+    run: Callable[[], None]
+    kernels: Sequence[Any]
+
+
+def compile_ahead(*jobs: Job) -> None:
+    """Run the jobs whose kernels are not compiled yet, in one process: starting numba costs as much as three loops."""
+    missing = [kernel for job in jobs for kernel in job.kernels if kernel not in _processes and _is_missing(kernel)]
     if not missing or not sys.executable or getattr(sys, "frozen", False):
         return
-    lock = os.path.join(missing[0].stats.cache_path, f"{job.__name__}.lock")
-    command = [sys.executable, "-c", _SCRIPT, job.__module__, job.__name__, lock, *map(str, sys.path)]
+    lock = os.path.join(missing[0].stats.cache_path, "compile_ahead.lock")
+    names = [f"{run.__module__}:{run.__name__}" for run, kernels in jobs if any(each in missing for each in kernels)]
+    command = [sys.executable, "-c", _SCRIPT, " ".join(names), lock, *map(str, sys.path)]
     quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     try:
         _processes.update(dict.fromkeys(missing, subprocess.Popen(command, **quiet)))

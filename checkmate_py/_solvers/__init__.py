@@ -2,7 +2,7 @@
 
 from . import auto, baselines  # noqa: F401
 from .families import keep_variants
-from .kernels import start_warm_up, warm_up
+from .kernels import WARM_UP, warm_up
 from .refit import refit
 from .refusal import Unsolved, unrestricted
 from .settings import Settings
@@ -12,6 +12,7 @@ from .time_limit import one_time_limit
 
 __all__ = [
     "SOLVERS",
+    "WARM_UP",
     "Settings",
     "Unsolved",
     "check_settings",
@@ -24,7 +25,6 @@ __all__ = [
     "refit",
     "solve",
     "solve_with",
-    "start_warm_up",
     "unrestricted",
     "warm_up",
 ]

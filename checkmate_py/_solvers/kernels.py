@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._core.compile_ahead import compile_ahead
+from .._core.compile_ahead import Job
 from .baselines.rotor_table import Costs, Table, fill
 from .local_search import anneal, compile_search
 
@@ -13,6 +13,4 @@ def warm_up() -> None:
     compile_search()
 
 
-def start_warm_up() -> None:
-    """Returns at once. Kernels that have never been compiled are compiled in the background."""
-    compile_ahead(warm_up, fill, anneal)
+WARM_UP = Job(warm_up, (fill, anneal))

@@ -42,7 +42,7 @@ def job():
 START = """
 import os, kernels
 from checkmate_py._core import compile_ahead as ahead
-ahead.compile_ahead(kernels.job, kernels.double)
+ahead.compile_ahead(ahead.Job(kernels.job, [kernels.double]))
 """
 CALL = "print(len(ahead._processes), kernels.double(2), len(kernels.double.stats.cache_misses))"
 
