@@ -1,8 +1,10 @@
 """Foresees the largest batch from the problem of one batch. A size either grows with the batch, or not at all."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import sympy
 
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall
@@ -14,15 +16,29 @@ from .._torch.allocator import Rounding
 
 PRECISION = 0.02
 
-_QUICK_S = 0.4
+_QUICK_S, _CAREFUL_S = 0.4, 1.5  # near the floor, a quick solve can miss a schedule that is twice as fast
+_LEAST_PRIME = 5  # image sizes, widths and kernels are mostly products of twos and threes
+_FEW = 0.25
+
+
+def telling_batch(least: int, weight_counts: Collection[int]) -> int:
+    """A prime that divides few weights' sizes. At that batch, a tensor's size tells whether it grows with the batch."""
+    batch = sympy.nextprime(max(least, _LEAST_PRIME) - 1)
+    while sum(count % batch == 0 for count in weight_counts if count) > _FEW * len(weight_counts):
+        batch = sympy.nextprime(batch)
+    return int(batch)
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """`fixed` has the sizes that a weight's gradient or a copy of it can have."""
+    """`fixed` has the sizes that a weight's gradient or a copy of it can have.
+
+    An activation may have such a size by chance. `probed`, the values' sizes at another batch, gives it away.
+    """
 
     rounding: Rounding
     fixed: Collection[int]
+    probed: Mapping[str, int] = field(default_factory=dict)
 
     def scaled(self, problem: Problem, batch: int, other: int) -> Problem:
         """The times stay, as only their proportions count."""
@@ -31,17 +47,19 @@ class Scaling:
             slack = self.rounding.slack if nbytes > 2 * self.rounding.slack else 0
             return self.rounding.most(math.ceil((nbytes - slack) * other / batch))
 
-        def grows(nbytes: int) -> bool:
-            return nbytes not in self.fixed and (self.rounding.grain > 1 or nbytes % batch == 0)
+        def grows(name: str) -> bool:
+            nbytes = problem.values[name]
+            could_be_fixed = nbytes in self.fixed and self.probed.get(name, nbytes) == nbytes
+            return not could_be_fixed and (self.rounding.grain > 1 or nbytes % batch == 0)
 
         def with_workspace(variant: Variant) -> Variant:
             """A kernel that makes a weight's gradient may make it in another layout first."""
-            sizes = (problem.values[value] for value in variant.outputs)
-            steady = min(variant.workspace, standing + sum(nbytes for nbytes in sizes if not grows(nbytes)))
+            sizes = (problem.values[name] for name in variant.outputs if not grows(name))
+            steady = min(variant.workspace, standing + sum(sizes))
             return replace(variant, workspace=steady + grown(variant.workspace - steady))
 
         standing = min(variant.workspace for op in problem.ops for variant in op.variants)
-        values = {name: grown(nbytes) if grows(nbytes) else nbytes for name, nbytes in problem.values.items()}
+        values = {name: grown(nbytes) if grows(name) else nbytes for name, nbytes in problem.values.items()}
         ops = tuple(replace(op, variants=tuple(map(with_workspace, op.variants))) for op in problem.ops)
         return replace(problem, values=values, ops=ops)
 
@@ -78,23 +96,23 @@ class Forecast:
         def fits(steps: Sequence[Step]) -> bool:
             return bool(steps) and simulate(problem, steps).peak_bytes <= budget_bytes * (1 - self.settings.margin)
 
+        def finds(limit_s: float, start: tuple[Step, ...] = ()) -> bool:
+            found = self._solved(problem, budget_bytes, limit_s, start)
+            if found is None or (found.time > self.allowed_s and len(dict(found.steps)) < len(found.steps)):
+                return False
+            self.known = found.steps
+            return True
+
         if budget_bytes <= 0 or not could_fit(problem, budget_bytes):
             return False
-        if fits(self.known):
+        if fits(self.known) or (not self._floor and finds(_QUICK_S)):
             return True
-        found = None if self._floor else self._solved(problem, budget_bytes)
-        if found is None:
-            self._floor = self._floor or leanest_steps(problem, self.settings)
-            found = self._solved(problem, budget_bytes) if fits(self._floor) else None
-        if found is None or (found.time > self.allowed_s and len(dict(found.steps)) < len(found.steps)):
-            return False
-        self.known = found.steps
-        return True
+        self._floor = self._floor or leanest_steps(problem, self.settings)
+        return fits(self._floor) and (finds(_QUICK_S, self._floor) or finds(_CAREFUL_S))
 
-    def _solved(self, problem: Problem, budget_bytes: int) -> Solution | None:
-        limit_s = min(self.settings.time_limit, _QUICK_S)
-        quick = replace(self.settings, time_limit=limit_s, floor_s=0, write_model=None)
+    def _solved(self, problem: Problem, budget_bytes: int, limit_s: float, start: tuple[Step, ...]) -> Solution | None:
+        quick = replace(self.settings, time_limit=min(self.settings.time_limit, limit_s), floor_s=0, write_model=None)
         try:
-            return solve_with(problem, Budget("bytes", budget_bytes), quick, self._floor)
+            return solve_with(problem, Budget("bytes", budget_bytes), quick, start)
         except BudgetTooSmall:
             return None

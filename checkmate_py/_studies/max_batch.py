@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import sympy
 from torch import Tensor, nn
 
 from .._core.budget import format_bytes, parse_size, unit_hint
@@ -27,7 +26,7 @@ from .._planning.refusal import unread_refusals
 from .._planning.search import Eager
 from .._torch.device import hardware
 from .batches import Batches, Measured
-from .forecast import PRECISION, Forecast, Scaling
+from .forecast import PRECISION, Forecast, Scaling, telling_batch
 
 log = logging.getLogger("checkmate_py")
 
@@ -136,14 +135,13 @@ class _Search:
         self._batches, self._options, self._overhead = batches, options, max_overhead
         self._sample, self.was_too_slow = sample or Measured(1, 0, 0, 0), False
         rounding = hardware(batches.example.device).rounding()
-        counts = {weight.numel() for weight in batches.example.model.parameters()}
-        self._scaling = Scaling(rounding, {rounding.most(count * size) for count in counts for size in (2, 4, 8)})
+        self._counts = {weight.numel() for weight in batches.example.model.parameters()}
+        self._scaling = Scaling(rounding, {rounding.most(count * size) for count in self._counts for size in (2, 4, 8)})
 
     def largest(self, eager_batch: int) -> tuple[Schedule, Measured] | None:
         if self._budget_for(1, is_reserved=False) <= 0:
             return None
-        # A prime divides no size by chance, so it shows which grow with the batch.
-        probe = self._batches.attempt(self._probe, sympy.nextprime(eager_batch - 1))
+        probe = self._batches.attempt(self._probe, telling_batch(eager_batch, self._counts))
         best, low, high, cut = None, 0, math.inf, PRECISION
         batch = max(probe.largest(0, high) if probe else 0, 1)
         while low * (1 + PRECISION) < batch < high:
@@ -171,6 +169,7 @@ class _Search:
             self._options = replace(self._options, capture=LIVE)
         if self._overhead is None:
             self._overhead = eager.forward_s / eager.time_s
+        self._scaling = replace(self._scaling, probed=problem.values)
         return self._forecast(problem, batch, eager.time_s * (1 - _TIME_NOISE / 2), is_reserved=True)
 
     def _after(self, schedule: Schedule, batch: int) -> Forecast:

@@ -167,6 +167,14 @@ def test_the_largest_batch_fits_with_the_optimizer_and_beats_eagers():
     assert total(cm.optimize(model, schedule=limit.schedule), limit.batch) <= memory
 
 
+def test_activations_of_a_weights_size_do_not_send_the_search_far_past_the_answer(caplog):
+    model = Scored(perceptron(6, 64))  # at a batch of 2, each activation is as large as a weight
+    with caplog.at_level("INFO", "checkmate_py"):
+        limit = cm.max_batch(model, torch.randn(2, 32, 64), memory="560KiB", max_overhead=9, time_limit=0.2)
+    tried = [int(batch) for batch in re.findall(r"Trying a batch of (\d+)", caplog.text)]
+    assert limit.eager_batch <= 2 < limit.batch and max(tried) <= 1.5 * limit.batch
+
+
 @pytest.mark.parametrize("capture", ["trace", "live"])
 def test_the_largest_batch_holds_with_accumulation_where_gradients_are_large(capture, caplog):
     model, memory = Scored(perceptron(6, 256)), 12 * 2**20
