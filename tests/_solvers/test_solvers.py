@@ -168,6 +168,21 @@ def test_the_cut_bound_counts_what_must_be_computed_again():
     assert solution.lower_bound == pytest.approx(28, rel=1e-5)
 
 
+@pytest.mark.parametrize(("remake_time", "best"), [(2.0, 7.0), (20.0, 31.0)])
+def test_the_cut_bound_knows_that_a_skip_connection_cannot_be_overwritten_for_free(remake_time, best):
+    ways = [variant("copy", ["x"], ["y"], 9.0), variant("in-place", ["x"], ["y"], 1.0, overwrites="x")]
+    ops = [
+        {"name": "x", "variants": [variant("v", [], ["x"], remake_time)]},
+        {"name": "y", "variants": ways},
+        {"name": "sum", "variants": [variant("v", ["x", "y"], ["sum"])]},
+        {"name": "out", "variants": [variant("v", ["sum"], ["out"])]},
+    ]
+    problem = problem_from_data(problem_data(dict.fromkeys(["x", "y", "sum", "out"], 100), ["out"], ops))
+    numbered = NumberedProblem(problem)
+    bound = Relaxation(numbered, Precedence(numbered, Clock()), 1000, [], (), Clock()).solve(0).bound
+    assert fastest_in_any_order(problem, 1000) == best == pytest.approx(bound, rel=1e-5)
+
+
 def test_the_same_seed_and_work_give_the_same_schedule():
     problem = random_problem(7, 80)
     first, again, other = (cm.solve(problem, "70%", seed=seed, work=400, time_limit=1e-3) for seed in (1, 1, 2))

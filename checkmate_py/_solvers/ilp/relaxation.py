@@ -127,7 +127,7 @@ class Relaxation:
         for value, runs in makers.items():
             self._supply[value] += ones(runs.values())
         self._hold(phase, cut)
-        self._lose_what_is_overwritten(phase)
+        self._read_after_overwriting(of_op, groups, self._lose_what_is_overwritten(phase))
         self._fit_inside(phase, [group for op, group in groups if op in self._crowded], makers)
         self._finish_ops(cut)
         if cut is not None:
@@ -179,8 +179,11 @@ class Relaxation:
             if cut is None and value not in self._certain:
                 self.program.require(self._supply[value] if value in self.tiny else [(phase.held[value], 1.0)], least=1)
 
-    def _lose_what_is_overwritten(self, phase: Phase) -> None:
-        """Each overwriting uses up a copy, as does holding one. A further copy takes a run that is not yet counted."""
+    def _lose_what_is_overwritten(self, phase: Phase) -> dict[int, Terms]:
+        """Each overwriting uses up a copy, as does holding one. A further copy takes a run that is not yet counted.
+
+        Gives the number of copies of each value that may be overwritten.
+        """
         numbered, uses, further = self.numbered, defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
         for k, run in phase.runs.items():
             if numbered.variants[k].overwrites != NOTHING and numbered.variants[k].overwrites not in self.tiny:
@@ -195,9 +198,27 @@ class Relaxation:
                 further[value].append(run)
             if overwritten in uses:
                 uses[overwritten].append(run)
+        copies = {value: self._supply[value] + ones(further[value]) for value in uses}
         for value, runs in uses.items():
             held = [phase.held[value]] if value in phase.held else []
-            self.program.at_most(ones(runs + held), self._supply[value] + ones(further[value]))
+            self.program.at_most(ones(runs + held), copies[value])
+        return copies
+
+    def _read_after_overwriting(
+        self, of_op: dict[int, Runs], groups: list[tuple[int, Runs]], copies: dict[int, Terms]
+    ) -> None:
+        """An op cannot read the copy that was overwritten by the first run of an op that it waits for."""
+        variants, writers = self.numbered.variants, defaultdict[int, list[tuple[int, int]]](list)
+        for op, runs in of_op.items():
+            if len({variants[k].outputs for k in runs}) == 1:  # so its first run in the phase is the one that counts
+                for k in (k for k in runs if variants[k].overwrites in copies):
+                    writers[variants[k].overwrites].append((op, runs[k]))
+        for reader, group in groups:
+            for value, reading in self._readings(group).items():
+                before = [(op, run) for op, run in writers[value] if self._precedence.precedes(op, reader)]
+                if before:
+                    earlier = [run for op in dict(before) for run in self._runs[op][: -len(of_op[op])]]
+                    self.program.at_most(reading + ones(run for _, run in before), copies[value] + ones(earlier))
 
     def _fit_inside(self, phase: Phase, groups: list[Runs], makers: dict[int, Runs]) -> None:
         """What is held after the phase and not made in it is there at each of its steps."""
