@@ -36,4 +36,4 @@ def test_planning_needs_just_the_forms_that_are_compiled_ahead(channels_last):
     needed = forms_called(
         lambda: (cm.plan(model, images(), budget="90%", time_limit=QUICK), cm.extract(model, images()))
     )
-    assert needed == forms_called(_kernels.warm_up_all)
+    assert needed == forms_called(lambda: (_kernels.NORMS.run(), _kernels.BITS.run()))

@@ -137,7 +137,8 @@ def test_a_shape_that_cannot_fit_is_refused_and_the_others_go_on():
 def test_shorter_batches_recompute_less_and_nothing_where_eager_fits(steady_times):
     model = Scored(perceptron(12))
     budget = peak_of(model, table(4096)) // 3
-    ours = optimized(model, budget)
+    # A solve may rebuild norms' inputs, which `ops_of` does not count and a repair does not offer.
+    ours = cm.optimize(copy.deepcopy(model), budget, work=300, without=["output-activated"])
     counts = []
     for rows in (4096, 2500, 1700, 1200):
         assert peak_of(ours, table(rows)) <= budget
