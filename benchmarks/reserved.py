@@ -11,9 +11,11 @@ schedules still train. Set PYTORCH_ALLOC_CONF for other settings. The exit statu
 import argparse
 import gc
 import logging
+import multiprocessing
 import random
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -53,6 +55,7 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Sequence[T
     """From an empty cache and without the optimizer's state. False if the memory runs out."""
     model.zero_grad()
     optimizer.state.clear()
+    hardware(torch.device("cuda")).on_backward_thread(int)  # it may still hold a failed backward's error
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -80,7 +83,8 @@ def limit_for(model: nn.Module, inputs: Sequence[Tensor], share: float) -> int:
 
 
 def study(name: str, options: argparse.Namespace) -> bool:
-    cap(float("inf"))
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU cannot run these kernels
+    logging.getLogger("checkmate_py").setLevel(logging.ERROR)
     model, inputs = MODELS[name][0](options.scale)
     model, inputs = model.to("cuda", torch.bfloat16 if inputs[0].ndim == 2 else None), [x.cpu() for x in inputs]
     optimizer, rng = torch.optim.AdamW(model.parameters()), random.Random(options.seed)
@@ -115,10 +119,12 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("Run this on a GPU, or through tests/null_gpu/run.")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # the null GPU cannot run these kernels
-    logging.getLogger("checkmate_py").setLevel(logging.ERROR)
-    print(f"{'model':16}{'sizes':9}{'allocated':>13} {'reserved':>9} {'limit':>6} {'smallest cap':>13}")
-    return 0 if all([study(name, options) for name in options.names or MODELS]) else 1  # noqa: C419
+    print(f"{'model':16}{'sizes':9}{'allocated':>13} {'reserved':>9} {'limit':>6} {'smallest cap':>13}", flush=True)
+    holds = True
+    for name in options.names or MODELS:  # each in a new process, as a tight run switches the allocator
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            holds &= pool.submit(study, name, options).result()
+    return 0 if holds else 1
 
 
 if __name__ == "__main__":

@@ -92,6 +92,19 @@ def channels_last(monkeypatch, empty_cache):
     return choose
 
 
+def set_allocator(options):
+    torch._C._accelerator_setAllocatorSettings(options or "garbage_collection_threshold:0.99")
+
+
+@pytest.fixture(autouse=True)
+def usual_allocator(request):
+    """A tight pass switches it for the whole process."""
+    yield
+    if request.node.get_closest_marker("cuda") and torch.cuda.is_available():
+        set_allocator("expandable_segments:False")
+        set_allocator("")
+
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 

@@ -17,7 +17,7 @@ from .._core.solution import NOT_FOUND
 from .._core.total import Total
 from .._measure.optimizers import OptimizerSpec, read_optimizer
 from .._torch import private
-from .._torch.device import hardware
+from .._torch.device import expandable_margin_bytes, hardware
 from .allowance import Allowance
 from .census import Census, Optimizers, own_bytes
 from .holdings import Holdings
@@ -29,6 +29,7 @@ log = logging.getLogger("checkmate_py")
 
 WHOLE_DEVICE_MARGIN = 0.1  # the least. Other programs, and libraries outside PyTorch's allocator, need room too
 
+_TIGHT = 0.5  # of what is free. Where a pass's tensors differ much in size, their gaps can be half as large as they are
 _FIRST_SEARCHES = 2  # calls that search the process. By the second, the optimizer has made its state
 _SEARCH_SHARE = 0.01  # of the training's time, for later searches
 _DIGITS = 5  # binary ones, of the CPU's free memory. It differs from run to run, and the cached schedule must be found
@@ -120,7 +121,7 @@ class Account:
                 self._can_spare_gaps = False
                 log.warning(
                     "This pass fits only if it can use the gaps between CUDA's tensors. If the memory runs out, set "
-                    "PYTORCH_ALLOC_CONF=expandable_segments:True, which leaves none."
+                    "PYTORCH_ALLOC_CONF=expandable_segments:True, which leaves smaller ones."
                 )
             elif self.hooks.are_unknown:
                 self.hooks.trust()
@@ -128,6 +129,16 @@ class Account:
                 raise
         self._allowance = None
         return self.within(plan)
+
+    def admit(self, need: Need) -> None:
+        """Call this as a pass starts. No margin of a fair size covers the gaps that a tight one can leave."""
+        self.latest, allowance = need, self.allowance()
+        free_bytes = allowance.pass_bytes(need.releases_gradients) + allowance.total.margin_bytes
+        if self._device and need.peak_bytes > _TIGHT * free_bytes and hardware(self._device).avoid_gaps():
+            log.warning(
+                "Memory is tight, so CUDA's allocator now uses expandable segments, which leave smaller gaps. "
+                "Set PYTORCH_ALLOC_CONF=expandable_segments:True to silence this, or :False to forbid it."
+            )
 
     @property
     def has_gradients(self) -> bool:
@@ -176,13 +187,14 @@ class Account:
         is_second_call = self._caller is not None and self._caller.is_second_call(waiting)
         # Autograd sums the gradients of a model's waiting passes before it adds them to `.grad`.
         summed_bytes = census.trained_bytes if is_second_call else 0
+        could_expand = hardware(device).margin_bytes(limit_bytes) > expandable_margin_bytes(limit_bytes)
         return Allowance(
             total, is_whole, self._optimizers.is_assumed, margin_for,
             present_bytes=own.present_bytes + foreign.staying_bytes,
             prefers_release=self._for_any_pass or has_hooks or census.has_bucket_views or own.present_bytes > 0,
             hook_bytes=cost.one_step_bytes if has_hooks else 0,
             waiting_bytes=claimed_bytes(waiting) + summed_bytes, is_second_call=is_second_call,
-            could_use_expandable_segments=hardware(device).has_fixed_segments(),
+            could_use_expandable_segments=could_expand,
         )  # fmt: skip
 
     def _is_whole_device(self) -> bool:

@@ -168,7 +168,7 @@ class Planner:
     def begin_pass(self, name: str, device: torch.device, need: Need) -> Pass:
         """The executor holds the result until the pass's saved values are freed."""
         if self.account:
-            self.account.latest = need
+            self.account.admit(need)
         else:
             self.caller.note_second_call(name, device)
         return Pass(self.caller, device, need)

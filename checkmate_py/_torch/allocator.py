@@ -13,6 +13,10 @@ from . import private
 _MIB = 2**20
 _LEAST_SPLIT = _MIB  # the caching allocator leaves a smaller remainder attached to a larger block
 _OVERSIZE_SLACK_MIB = 20
+_OPTIONS = "PYTORCH_CUDA_ALLOC_CONF"
+# The last value counts. The first tells these from what a user has set.
+_SWITCHED = "expandable_segments:False,expandable_segments:True"
+_SWITCHED_BACK = "expandable_segments:True,expandable_segments:False"
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,13 @@ class Rounding:
         settings = private.cuda_snapshot()["allocator_settings"]
         by_size = settings["roundup_power2_divisions"]
         divisions = tuple(by_size[size] for size in sorted(by_size, key=int))
-        if settings["expandable_segments"]:
+        # After a switch the fixed segments stay in use, and so do the schedules that allow for them.
+        if settings["expandable_segments"] and not settings[_OPTIONS].endswith(_SWITCHED):
             slack, oversize_bytes = 0, 0
         else:
             slack, oversize_bytes = _LEAST_SPLIT, max(settings["max_split_size"], 0)
         pattern = r"(?:max_non_split_rounding_mb|large_segment_size_mb)\s*:\s*(\d+)"
-        slack_mib = max([_OVERSIZE_SLACK_MIB, *map(int, re.findall(pattern, settings["PYTORCH_CUDA_ALLOC_CONF"]))])
+        slack_mib = max([_OVERSIZE_SLACK_MIB, *map(int, re.findall(pattern, settings[_OPTIONS]))])
         return Rounding(512, slack, divisions, oversize_bytes, slack_mib * _MIB)
 
     def least(self, nbytes: int) -> int:
@@ -55,6 +60,29 @@ class Rounding:
         if size <= _LEAST_SPLIT:
             return size
         return size + (self.oversize_slack if 0 < self.oversize_bytes <= size else self.slack)
+
+
+def given_options() -> str:
+    """The allocator's options without the switch, which calls for no new schedule."""
+    return private.allocator_options().removesuffix(_SWITCHED).removesuffix(_SWITCHED_BACK).rstrip(", ")
+
+
+def switch_to_expandable_segments(device: torch.device) -> bool:
+    """For the whole process. False if the options have already said yes or no, or the device has no such segments."""
+    options = private.cuda_snapshot()["allocator_settings"][_OPTIONS]
+    if "expandable_segments" in options:
+        return False
+    others = options.rstrip(", ") + "," if options.strip() else ""
+    torch.cuda.empty_cache()
+    private.set_allocator_options(others + _SWITCHED)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream(device)):  # which has no cached block
+            torch.empty(1, device=device)
+    except RuntimeError:  # the driver of a virtual GPU may not map memory
+        private.set_allocator_options(others + _SWITCHED_BACK)
+        return False
+    torch.cuda.empty_cache()
+    return True
 
 
 def highest(changes: list[int], count: Callable[[int], int] = int) -> int:

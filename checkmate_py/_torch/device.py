@@ -15,7 +15,7 @@ import torch
 
 from .._core.errors import CheckmateError
 from . import private
-from .allocator import Rounding, cuda_requests, highest
+from .allocator import Rounding, cuda_requests, highest, switch_to_expandable_segments
 from .flags import kernel_flags
 
 T = TypeVar("T")
@@ -24,6 +24,7 @@ Work = Callable[[], object]
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 # From benchmarks/reserved.py. The bytes are for the segments of 20 MiB and 2 MiB that are partly used.
 _MARGIN_SHARE, _EXPANDABLE_MARGIN_SHARE, _MARGIN_BYTES = 0.15, 0.05, 48 * 2**20
+_PAGES_BYTES = 2**30  # for an expandable segment's pages of 20 MiB that are partly used, up to one for each gap
 _NEW_GAPS_SHARE = 0.08  # what one pass may add to the gaps that it finds
 _CROWDED = 0.5  # of the free memory. With less in the cache, a new segment has room beside those that do not suit
 
@@ -106,6 +107,10 @@ class Cpu:
     def before_other_sizes(self) -> None:
         """Call this before a pass whose tensors have other sizes than those of the last."""
 
+    def avoid_gaps(self) -> bool:
+        """Has the allocator's new segments grow and shrink, if the user has not chosen. True if that is a change."""
+        return False
+
     def free_bytes(self) -> int:
         free = [psutil.virtual_memory().available]
         with contextlib.suppress(OSError, ValueError):  # no control group, or its limit is "max"
@@ -163,6 +168,7 @@ class Cuda(Cpu):
         self._is_caching = torch.cuda.get_allocator_backend() == "native"
         self._used: set[tuple[Any, ...]] = set()
         self._is_fixed: dict[str, bool] = {}
+        self._settled_options: str | None = None
 
     def name(self) -> str:
         return torch.cuda.get_device_name(self.device)
@@ -246,6 +252,13 @@ class Cuda(Cpu):
             if cached_bytes > _CROWDED * self.free_bytes():
                 self.release_cached()
 
+    def avoid_gaps(self) -> bool:
+        if not self.has_fixed_segments() or self._settled_options == private.allocator_options():
+            return False
+        is_changed = switch_to_expandable_segments(self.device)
+        self._settled_options = private.allocator_options()
+        return is_changed
+
     def has_fixed_segments(self) -> bool:
         """Asking takes a snapshot of all the blocks, so it is done again only if the options change."""
         if (options := private.allocator_options()) not in self._is_fixed:
@@ -273,7 +286,7 @@ class Cuda(Cpu):
 
     def margin_bytes(self, limit_bytes: int, gap_bytes: int = 0) -> int:
         if not self.has_fixed_segments():
-            return int(_EXPANDABLE_MARGIN_SHARE * limit_bytes) + _MARGIN_BYTES
+            return expandable_margin_bytes(limit_bytes)
         return int(max(_MARGIN_SHARE * limit_bytes, gap_bytes + _NEW_GAPS_SHARE * limit_bytes)) + _MARGIN_BYTES
 
     def generator(self) -> torch.Generator:
@@ -284,6 +297,11 @@ class Cuda(Cpu):
 
     def set_generator_state(self, state: torch.Tensor) -> None:
         torch.cuda.set_rng_state(state, self.device)
+
+
+def expandable_margin_bytes(limit_bytes: int) -> int:
+    pages_bytes = min(_MARGIN_SHARE * limit_bytes, _PAGES_BYTES)
+    return int(max(_EXPANDABLE_MARGIN_SHARE * limit_bytes, pages_bytes)) + _MARGIN_BYTES
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from . import private, private_flags
+from .allocator import given_options
 
 Product = Literal["conv", "matmul"]
 LibraryFlags = tuple[Any, ...]
@@ -24,7 +25,7 @@ def kernel_flags() -> tuple[Any, ...]:
         mkldnn.conv.fp32_precision, mkldnn.rnn.fp32_precision, mkldnn.matmul.fp32_precision,
         einsum.enabled, einsum.strategy, *private_flags.gpu_library_choices(),
         cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled(),
-        cuda.fp16_bf16_reduction_math_sdp_allowed(), private.attention_priority(), private.allocator_options(),
+        cuda.fp16_bf16_reduction_math_sdp_allowed(), private.attention_priority(), given_options(),
     )  # fmt: skip
 
 

@@ -319,6 +319,11 @@ def allocator_options() -> str:
     return str(getattr(torch._C, "_accelerator_getAllocatorSettings", str)())
 
 
+def set_allocator_options(options: str) -> None:
+    """Most options that are left out go back to their defaults."""
+    torch._C._accelerator_setAllocatorSettings(options)
+
+
 def cuda_snapshot() -> dict[str, Any]:
     """Always of all pools: asking for one corrupts Python's reference counts."""
     return dict(torch.cuda.memory._snapshot())

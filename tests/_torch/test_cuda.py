@@ -4,6 +4,7 @@ import copy
 import ctypes
 import dataclasses
 import gc
+import itertools
 import os
 import random
 import threading
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import QUICK, Dispatched, capture, memory_of, optimized, peak_of, with_steps
-from conftest import IS_NULL_GPU, needs_gpu
+from conftest import IS_NULL_GPU, needs_gpu, set_allocator
 from models import Lambda, Scored, convnet, images, perceptron
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -30,6 +31,7 @@ from checkmate_py._variants import vendor
 pytestmark = [pytest.mark.cuda, pytest.mark.no_values, needs_gpu]
 
 MIB = 2**20
+FIXED, EXPANDABLE = "expandable_segments:False", "expandable_segments:True"
 
 
 def start_afresh():
@@ -45,11 +47,6 @@ def fresh_device():
     start_afresh()
     yield
     torch.cuda.set_per_process_memory_fraction(1.0)
-    set_allocator("expandable_segments:False")
-
-
-def set_allocator(options):
-    torch._C._accelerator_setAllocatorSettings(options or "garbage_collection_threshold:0.99")
 
 
 def leave_free(nbytes):
@@ -304,22 +301,79 @@ def test_the_cache_is_emptied_before_other_sizes_only_if_it_is_crowded(free_mib,
 
 @pytest.mark.parametrize(
     ("is_given", "capture", "allocator"),
-    [(True, "trace", ""), (False, "trace", ""), (True, "live", ""), (True, "trace", "expandable_segments:True")],
+    [
+        *(
+            (*case, allocator)
+            for case in ((True, "trace"), (False, "trace"), (True, "live"))
+            for allocator in ("", FIXED)
+        ),
+        (True, "trace", EXPANDABLE),
+    ],
 )
 def test_planning_and_training_at_changing_sizes_fit_a_cap_of_the_memory(is_given, capture, allocator):
     set_allocator(allocator)
-    cap_bytes, rng = torch.cuda.memory_reserved() + 4096 * MIB, random.Random(0)
-    leave_free(4096 * MIB)
+    scale = 5 if allocator == EXPANDABLE else 1  # where its margin is the smaller one
+    cap_bytes, rng = torch.cuda.memory_reserved() + scale * 4096 * MIB, random.Random(0)
+    leave_free(scale * 4096 * MIB)
     model = cm.optimize(stack(2048, 24), memory=cap_bytes if is_given else None, capture=capture, time_limit=QUICK)
     optimizer = torch.optim.AdamW(model.parameters())
     torch.cuda.reset_peak_memory_stats()
     for count, rows in enumerate([9000, 14000, *(rng.randint(5000, 14000) for _ in range(10))], 1):
-        model(noise(rows, 2048)).backward()
+        model(noise(scale * rows, 2048)).backward()
         if count % 2 == 0:
             optimizer.step()
             optimizer.zero_grad()
     assert any(schedule.recomputed for schedule in cm.schedules(model))
-    assert torch.cuda.max_memory_allocated() > (0.85 if allocator else 0.75) * cap_bytes
+    assert torch.cuda.max_memory_allocated() > (0.85 if allocator == EXPANDABLE else 0.75) * cap_bytes
+
+
+def test_the_margin_covers_the_partly_used_pages_of_expandable_segments():
+    set_allocator(EXPANDABLE)
+    parts = [torch.empty(mib * MIB, dtype=torch.uint8, device="cuda") for mib in (110, 19) * 30]
+    del parts[1::2]
+    torch.cuda.empty_cache()
+    reserved_bytes = torch.cuda.memory_reserved()
+    gap_bytes = reserved_bytes - torch.cuda.memory_allocated()
+    assert 0.1 * reserved_bytes < gap_bytes < hardware(torch.device("cuda", 0)).margin_bytes(reserved_bytes)
+
+
+def allocator_settings():
+    return torch.cuda.memory._snapshot()["allocator_settings"]
+
+
+@pytest.mark.parametrize(("capture", "free_mib"), [("trace", 2304), ("trace", 2816), ("live", 2048)])
+def test_tensors_of_very_different_sizes_fit_a_cap_of_the_memory(capture, free_mib, caplog, steady_times):
+    """A small tensor that outlives a large one would pin the segment that the next large one needs."""
+    blocks = (4096, 3072, 1536, 1536, 768, 768, 768, 384, 384, 384, 384)
+    widths = [64, *(width for wide in blocks for width in (wide, wide, wide // 6))]
+    layers = (nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in itertools.pairwise(widths))
+    model = Scored(nn.Sequential(*layers)).cuda()
+    leave_free(free_mib * MIB)
+    cm.optimize(model, memory=torch.cuda.memory_reserved() + free_mib * MIB, optimizer="sgd", capture=capture, work=100)
+    for _ in range(3):
+        model(noise(24000, 64)).backward()
+    assert caplog.text.count("now uses expandable segments") == 1 and len(cm.schedules(model)) <= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "is_switched"),
+    [("", 900, False), (FIXED, 14000, False), ("max_split_size_mb:512", 14000, True)],
+)
+def test_the_allocator_is_switched_only_for_a_tight_pass_and_keeps_the_users_options(options, rows, is_switched):
+    set_allocator(options)
+    before = allocator_settings()["max_split_size"], hardware(torch.device("cuda", 0)).settings()
+    model = cm.optimize(stack(2048, 12), memory=torch.cuda.memory_reserved() + 2048 * MIB, time_limit=QUICK)
+    model(noise(rows, 2048)).backward()
+    assert allocator_settings()["expandable_segments"] == is_switched
+    assert (allocator_settings()["max_split_size"], hardware(torch.device("cuda", 0)).settings()) == before
+
+
+def test_a_device_without_expandable_segments_keeps_its_fixed_ones(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA driver error: operation not supported")
+
+    monkeypatch.setattr(torch, "empty", refuse)
+    assert not hardware(torch.device("cuda", 0)).avoid_gaps() and not allocator_settings()["expandable_segments"]
 
 
 def leave_gaps(count):
@@ -331,6 +385,7 @@ def leave_gaps(count):
 
 
 def test_the_margin_covers_gaps_that_are_too_small_for_a_new_shape():
+    set_allocator(FIXED)
     model, memory = stack(2048, 12), torch.cuda.memory_reserved() + 3072 * MIB
     leave_free(memory - torch.cuda.memory_reserved())
     cm.optimize(model, memory=memory, optimizer="sgd", time_limit=QUICK)(noise(9000, 2048)).backward()
@@ -341,6 +396,7 @@ def test_the_margin_covers_gaps_that_are_too_small_for_a_new_shape():
 
 
 def test_gaps_are_no_reason_to_refuse_a_pass(caplog):
+    set_allocator(FIXED)
     model = cm.optimize(stack(), memory=torch.cuda.memory_reserved() + 1024 * MIB, time_limit=QUICK)
     model(noise(900, 256)).backward()
     pins = leave_gaps(16)
