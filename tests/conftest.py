@@ -92,6 +92,25 @@ def channels_last(monkeypatch, empty_cache):
     return choose
 
 
+@pytest.fixture
+def all_fused(monkeypatch, empty_cache):
+    from fusing import fuse_everything
+
+    fuse_everything(monkeypatch)
+
+
+@pytest.fixture
+def all_fused_uncompiled(monkeypatch, empty_cache):
+    from fusing import fuse_everything
+
+    fuse_everything(monkeypatch, compiles=False)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch, empty_cache):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+
+
 def set_allocator(options):
     torch._C._accelerator_setAllocatorSettings(options or "garbage_collection_threshold:0.99")
 

@@ -88,9 +88,11 @@ def allowed_errors(case, want):
     return {name: ULPS * (eps * largest + size_of(moved[name] - tensor)) for name, tensor in floats.items()}
 
 
-def check_seed(seed):
+def check_seed(seed, fuse=False):
     """Raises if a promise is broken. Returns the capture that was asked for, and the one that was used."""
     case = make_case(seed)
+    if fuse and not case.is_exact:
+        case.options["fuse"] = True
     want = run(copy.deepcopy(case.model), case)
 
     def planned(budget):

@@ -24,6 +24,12 @@ def test_a_random_model_releases_its_gradients_in_time(seed):
     check_releases(seed)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("seed", [seed for seed in range(30) if not make_case(seed).is_exact])
+def test_a_random_model_trains_as_eager_in_fused_regions(seed, all_fused_uncompiled):
+    assert check_seed(seed, fuse=True) == ("auto", "trace")
+
+
 def first_traced_seed(exact):
     for seed in itertools.count():
         case = make_case(seed)

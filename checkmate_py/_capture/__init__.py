@@ -8,8 +8,18 @@ whether the trace can be believed.
 from .dynamo import Capture, check_traceable, is_capturing
 from .foresight import Foresight
 from .lower import lower
-from .state import guard_state
+from .state import guard_state, note_state
 from .trace import Trace
 from .trust import Doubt
 
-__all__ = ["Capture", "Doubt", "Foresight", "Trace", "check_traceable", "guard_state", "is_capturing", "lower"]
+__all__ = [
+    "Capture",
+    "Doubt",
+    "Foresight",
+    "Trace",
+    "check_traceable",
+    "guard_state",
+    "is_capturing",
+    "lower",
+    "note_state",
+]

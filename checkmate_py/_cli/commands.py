@@ -28,7 +28,8 @@ def solve(options: argparse.Namespace) -> int:
         schedule = plan(
             trainee.model, trainee.args, trainee.kwargs, options.budget, memory=options.memory,
             optimizer=options.optimizer or (options.memory and "adamw"), exact=options.exact, reserve=options.reserve,
-            drop_logits=options.drop_logits, arena=options.arena, capture=options.capture, **solver_options(options),
+            drop_logits=options.drop_logits, arena=options.arena, capture=options.capture, fuse=options.fuse,
+            **solver_options(options),
         )  # fmt: skip
     print(schedule)
     if options.output:
@@ -45,7 +46,7 @@ def _check_options(options: argparse.Namespace) -> None:
         raise CheckmateError("A budget is for the pass alone, and counts no optimizer. Use --memory with --optimizer.")
     else:
         parse_budget(options.budget)
-    Options.read(1, solver_options(options), reserve=options.reserve, capture=options.capture)
+    Options.read(1, solver_options(options), options.exact, options.reserve, capture=options.capture, fuse=options.fuse)
     check_outputs(options, check_schedule_name)
 
 

@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     solve.add_argument("--reserve", default="0", metavar="SIZE", help="bytes to leave for a loss outside the model")
     solve.add_argument("--arena", action="store_true", help="keep one block of memory between steps")
+    solve.add_argument("--fuse", action="store_true", help="compile pointwise ops, reductions and norms with Inductor")
     run.add_argument("--check", action="store_true", help="also run eager, and compare memory, time and results")
     run.add_argument("--steps", type=int, default=5, help="timed steps (default: 5)")
     _add_study_flags(compare, max_batch)

@@ -212,7 +212,7 @@ def _changes(schedule: Schedule) -> str:
     variants = {(op.name, variant.name): variant for op in schedule.problem.ops for variant in op.variants}
     ran = [variants[step] for step in schedule.steps]
     in_place = sum(1 for v in ran if v.overwrites and v.family != "boundary")
-    families = Counter(v.family for v in ran if v.family not in ("", "boundary", "in-place"))
+    families = Counter(v.family for v in ran if v.family not in ("", "boundary", "in-place", "fuse"))
     text = f"{schedule.recomputed} of {len(ran)} steps recompute, {in_place} run in place"
     if families:
         text += "; other variants: " + ", ".join(f"{count} {family}" for family, count in families.most_common())
@@ -220,4 +220,6 @@ def _changes(schedule: Schedule) -> str:
         text += "; norms are folded"
     if "layout" in schedule.rewrites:
         text += f"; {len(schedule.rewrites['layout'])} ops are channels-last"
+    if "fuse" in schedule.rewrites:
+        text += f"; {len(schedule.rewrites['fuse'])} ops are fused"
     return text

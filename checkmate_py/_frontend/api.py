@@ -16,6 +16,8 @@ from .._planning.captured import Call
 from .._planning.options import Options
 from .._planning.planner import Planner
 from .._planning.warm_up import start_warm_up
+from .._rewrites import FUSE
+from .compiled import for_compiled
 from .functions import Function, as_function, bound_to, module_for, name_of
 from .limits import Largest
 from .live import ASKED, check_options
@@ -41,6 +43,7 @@ def optimize(
     drop_logits: bool = False,
     arena: bool = False,
     capture: str = "auto",
+    fuse: bool = False,
     **solver_options: Any,
 ) -> M:
     """Make `model` train within the device's memory, `memory` or `budget`, or by `schedule`.
@@ -51,9 +54,11 @@ def optimize(
     """
     module = module_for(model)
     account = _account({"budget": budget, "schedule": schedule}, memory, optimizer, arena)
-    options = Options.read(1 if budget is None else budget, solver_options, exact, reserve, drop_logits, arena, capture)
+    budget = 1 if budget is None else budget
+    options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena, capture, fuse)
     if schedule is not None:
         options = _options_for(schedule, options)
+    options = for_compiled(module, options, schedule is not None)
     if options.capture == LIVE:
         check_options(options, name_of(module), "its schedule was planned live" if schedule else ASKED)
     declared = None if largest is None else Largest(_read_largest(largest))
@@ -112,10 +117,12 @@ def _options_for(schedule: Schedule, asked: Options) -> Options:
         raise CheckmateError(
             "The schedule was planned with another `exact`, `reserve` or `drop_logits`. Pass those to plan."
         )
+    if asked.fuse and FUSE not in schedule.rewrites:
+        raise CheckmateError("The schedule has no fused kernels. Leave `fuse` out, or pass it to plan.")
     budget = Budget("bytes", schedule.budget_bytes)
     arena = asked.arena or schedule.arena
     planned = schedule.exact, schedule.reserve_bytes, schedule.drop_logits
-    return Options(budget, asked.settings, *planned, arena, schedule.capture)
+    return Options(budget, asked.settings, *planned, arena, schedule.capture, FUSE in schedule.rewrites)
 
 
 def plan(
@@ -132,6 +139,7 @@ def plan(
     drop_logits: bool = False,
     arena: bool = False,
     capture: str = "auto",
+    fuse: bool = False,
     **solver_options: Any,
 ) -> Schedule:
     """Plan the training step `model(*args, **kwargs)` and its backward. The model is left as it was.
@@ -145,11 +153,13 @@ def plan(
     drop_logits: leave "logits" out of an output that has a "loss", so that they need never be whole.
     arena: keep one block of memory between steps, inside the budget, for the values that can be placed in it.
     capture: "trace" the model once, run it "live" at every step, or with "auto" trace it if that can be done.
+    fuse: compile stretches of pointwise ops, reductions and norms with Inductor, where that measures faster.
     solver_options: those of `solve`, such as solver="auto" and time_limit=30.
     """
     budget = "auto" if budget is None and memory is None and optimizer is None else budget
     module, account = module_for(model), _account({"budget": budget}, memory, optimizer, arena, for_any_pass=True)
-    options = Options.read(1 if account else budget, solver_options, exact, reserve, drop_logits, arena, capture)
+    options = Options.read(1 if account else budget, solver_options, exact, reserve, drop_logits, arena, capture, fuse)
+    options = for_compiled(module, options, is_stored=False)
     call = read_call(model, args, kwargs)
     if largest is not None:
         call = Largest(read_call(model, *_read_largest(largest))).like(call)

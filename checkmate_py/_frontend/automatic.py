@@ -12,6 +12,7 @@ from torch import nn
 from .._core.errors import BudgetTooSmall, CannotTrace
 from .._core.schedule import Schedule
 from .._planning.captured import Call
+from .._planning.options import Options
 from .._planning.planner import Planner
 from .functions import name_of
 from .live import LiveEngine
@@ -81,11 +82,12 @@ class AutomaticEngine:
             self._traced = None
         if live.reason not in self._told:
             self._told.add(live.reason)
-            note_live(self._module, live.reason, is_passing)
+            note_live(self._module, live.reason, self._planner.options, is_passing)
 
 
-def note_live(module: nn.Module, reason: str, is_passing: bool = False) -> None:
-    log.warning("%s is captured live%s: %s.", name_of(module), " for now" if is_passing else "", reason)
+def note_live(module: nn.Module, reason: str, options: Options, is_passing: bool = False) -> None:
+    more = " for now" * is_passing + ", so torch.compile does not fuse its kernels" * options.is_compiled
+    log.warning("%s is captured live%s: %s.", name_of(module), more, reason)
 
 
 def with_trace_advice(error: BudgetTooSmall, reason: str) -> BudgetTooSmall:

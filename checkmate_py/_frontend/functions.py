@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from .._core.errors import CheckmateError, brief
+from .._torch.private_dynamo import never_a_first_frame
 
 _HOLDER = "_checkmate_module"
 
@@ -45,6 +46,7 @@ def as_function(holder: Function) -> Callable[..., Any]:
     """A real function, so that it can be a method too."""
 
     @functools.wraps(holder.function, updated=())
+    @never_a_first_frame
     def optimized(*args: Any, **kwargs: Any) -> Any:
         return holder.forward(*args, **kwargs)
 

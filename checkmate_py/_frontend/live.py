@@ -99,7 +99,7 @@ class LiveEngine:
 
 
 def check_options(options: Options, name: str, reason: str) -> None:
-    for option in ("arena", "drop_logits"):
+    for option in ("arena", "drop_logits", "fuse"):
         if getattr(options, option):
             message = f"`{option}=True` needs a trace, and {name} has none: {reason}. Leave that option out."
             raise CannotTrace(message, reason)

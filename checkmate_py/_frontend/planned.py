@@ -12,10 +12,17 @@ from torch import nn
 from .._core.errors import CannotTrace
 from .._planning.captured import Call
 from .._planning.planner import Planner, planner_from_data, planner_to_data
+from .._torch.private_dynamo import never_a_first_frame, watching_frames
 from .checkpoints import plain_layers, switchable
+from .compiled import compiled_frame, note_not_fused, obstacle
 from .engine import Engine, is_capturing, is_recording, start_engine
 from .limits import Largest, prepare_within_limits, run_within_limits
 from .live import own_error
+
+_NOT_IN_A_GRAPH = (
+    "checkmate_py runs this module by its own schedule, which cannot be part of a larger graph. Leave out "
+    "fullgraph=True, or call optimize on the whole model."
+)
 
 
 class PlannedForward:
@@ -25,6 +32,7 @@ class PlannedForward:
     """
 
     is_frozen = False
+    _has_met_compile = False
 
     def __init__(
         self,
@@ -94,24 +102,45 @@ class PlannedForward:
             self.is_bypassed, self.engine = True, None
             PlannedForward(self.module, self.planner, forward, self.largest and Largest(self.largest.call)).install()
 
+    @never_a_first_frame
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_part = is_capturing() if torch.compiler.is_compiling() else is_recording()
-        if not torch.is_grad_enabled() or self.is_bypassed or is_part or is_being_converted(args):
-            return self._as_eager(args, kwargs)
-        return self._run((args, kwargs))
+        if torch.compiler.is_compiling():
+            is_eager, is_compiled = self._is_eager(args, is_capturing()), True
+        else:
+            is_eager, is_compiled = self._is_eager_now(args), bool(watching_frames())
+            if is_compiled:
+                compiled_frame()
+        return self._as_eager(args, kwargs) if is_eager else self._run((args, kwargs), is_compiled)
+
+    def _is_eager(self, args: tuple[Any, ...], is_part: bool) -> bool:
+        return not torch.is_grad_enabled() or self.is_bypassed or is_part or is_being_converted(args)
+
+    @torch.compiler.disable
+    def _is_eager_now(self, args: tuple[Any, ...]) -> bool:
+        return self._is_eager(args, is_recording())
 
     def _as_eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.own_forward is not None:
             return self.own_forward(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    @torch.compiler.disable  # the user's own torch.compile must not trace through the schedule
-    def _run(self, call: Call) -> Any:
+    @torch.compiler.disable(reason=_NOT_IN_A_GRAPH)
+    def _run(self, call: Call, is_compiled: bool = False) -> Any:
+        if is_compiled and not (self._has_met_compile or self.planner.options.fuses):
+            self._meet_compile()
         if self.planner.account is None and self.largest is None:
             return self._with_engine(call, lambda engine: engine.run(call))
         return self._with_engine(
             call, lambda engine: run_within_limits(self.module, engine, self.planner, call, self.largest)
         )
+
+    def _meet_compile(self) -> None:
+        self._has_met_compile = True
+        if reason := obstacle(self.module, self.planner):
+            note_not_fused(self.module, reason)
+        else:
+            self.planner.start_fusing()
+            self.engine, self.largest = None, self.largest and Largest(self.largest.call)
 
     def prepare(self, call: Call) -> None:
         """Plan for the call, and leave it unmade."""

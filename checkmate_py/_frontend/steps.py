@@ -81,7 +81,7 @@ def work_on_step(model: nn.Module, call: Call, options: Options, work: Callable[
         check_options(options, name_of(model), reason)
         step = _Live(rehearse(model, forward, call))
     if options.capture != LIVE:
-        note_live(model, reason)
+        note_live(model, reason, options)
     return work(step)
 
 

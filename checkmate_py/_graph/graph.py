@@ -201,6 +201,9 @@ class Node:
     kept: bool = False
     follows: tuple[Value, ...] = ()
     has_gradient: bool = True  # it is False in a forward op that autograd does not follow
+    moving: tuple[
+        Value, ...
+    ] = ()  # the buffers and the teacher's weights that it reads, which may move before backward
 
 
 @dataclass(frozen=True)

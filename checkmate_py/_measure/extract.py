@@ -10,6 +10,7 @@ from .._core.names import describe_op
 from .._core.problem import Op, Problem, Step, Variant
 from .._core.progress import phase
 from .._graph import Graph, GraphVariant, Node, Value
+from .._rewrites.fusion import compile_kernels
 from .._torch.device import hardware
 from .measurements import Measurement
 from .profile import CLEAR_WIN, Profiler
@@ -33,6 +34,7 @@ def build_problem(
     A workspace of `spare_bytes` is taken to be no burden on the budget, and no variant is measured just to avoid it.
     If that is infinite, neither are the optional ops, which only save memory.
     """
+    compile_kernels(graph, only)
     builder = _Builder(graph, profiler, only is None, estimate, spare_bytes)
     builder.standing_bytes += sum(map(builder.size, copied))
     ops, nodes = [], _required(graph) if spare_bytes == math.inf else graph.nodes

@@ -25,7 +25,8 @@ from .._core.errors import CannotTrace
 from .._core.version import __version__
 from .._execute.codegen import standalone
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value, map_leaves, runtime
-from .._rewrites.loss_head import slice_bytes
+from .._rewrites.fusion.kernels import compilations
+from .._rewrites.slicing import slice_bytes
 from .._torch import private
 from .._torch.allocator import highest
 from .._torch.device import hardware, is_out_of_memory
@@ -293,6 +294,7 @@ class Profiler:
             self._hardware.before_first_use(variant.function, (variant.function, variant.name))
             return self._hardware.requests(run, self.rounding)
 
+        loaded = compilations()
         with event.install_recorder("numba:compiler_lock") as compiling:
             seen = [requests()]
         if has_backward and self._hardware.is_asynchronous:
@@ -300,7 +302,8 @@ class Profiler:
         least, most = (
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
-        is_usual = not (self._hardware.is_asynchronous or compiling.buffer or _may_have_started_up(variant, taken_s[0]))
+        has_compiled = compiling.buffer or compilations() > loaded
+        is_usual = not (self._hardware.is_asynchronous or has_compiled or _may_have_started_up(variant, taken_s[0]))
         return Measurement(least, most, taken_s[0] if is_usual else None, surprises, not any(fixed))
 
 
@@ -356,6 +359,6 @@ def _kernels_digest() -> str:
     """Measurements go stale when the code that was measured changes."""
     files = [Path(inspect.getfile(part)) for part in (runtime, Measurement, Samples, Stopwatch, Profiler, worst_cases)]
     files += [
-        file for package in (_kernels, _variants, _rewrites) for file in sorted(Path(*package.__path__).glob("*.py"))
+        file for package in (_kernels, _variants, _rewrites) for file in sorted(Path(*package.__path__).rglob("*.py"))
     ]
     return hashlib.sha256(b"".join([__version__.encode(), *(file.read_bytes() for file in files)])).hexdigest()

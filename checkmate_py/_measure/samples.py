@@ -17,7 +17,8 @@ from torch import Tensor
 
 from .._execute.codegen import standalone
 from .._graph import Graph, GraphVariant, Layout, Node, Value
-from .._rewrites.loss_head import slice_bytes
+from .._rewrites import FUSE
+from .._rewrites.slicing import slice_bytes
 from .._torch import private
 from .._torch.ops import is_pointwise
 
@@ -139,7 +140,7 @@ def _wanted(node: Node, variants: Sequence[GraphVariant], everything: bool) -> s
 
 
 def usual_variant(node: Node) -> GraphVariant:
-    """Eager's or, of a sliced loss head, the one with the smallest slices."""
+    """Eager's or, of a sliced region, the one with the smallest slices."""
     return min(node.variants, key=slice_bytes)
 
 
@@ -151,9 +152,8 @@ def _aten_name(variant: GraphVariant) -> str:
 def _takes_any(node: Node) -> bool:
     variant = node.variants[0]
     name = _aten_name(variant)
-    return (
-        node.optional or variant.function is None or name in _TAKE_ANY or bool(name and is_pointwise(variant.function))
-    )
+    is_plain = name in _TAKE_ANY or bool(name and is_pointwise(variant.function)) or variant.family == FUSE
+    return node.optional or variant.function is None or is_plain
 
 
 def _makers(graph: Graph, wanted: Collection[Value], everything: bool) -> list[GraphVariant]:

@@ -12,7 +12,8 @@ import torch
 
 from .._graph import GraphVariant, runtime
 from .._graph.sizes import Binding
-from .._rewrites import row_slices
+from .._rewrites import views
+from .._rewrites.slicing import row_slices
 from .._torch import private
 from .._torch.ops import is_pointwise, product_kind
 from .._variants import bit_kernels, bits, norm_kernels, norms
@@ -28,11 +29,11 @@ _STEADY = {
 }  # fmt: skip
 # On a GPU these share their work out by their sizes, and keep partial results for each share.
 _STEADY_ON_CPU = {
-    "all", "amax", "any", "cumsum", "embedding_dense_backward", "index", "max", "mean", "native_batch_norm",
+    "all", "amax", "any", "argmax", "cumsum", "embedding_dense_backward", "index", "max", "mean", "native_batch_norm",
     "native_batch_norm_backward", "native_layer_norm_backward", "scaled_dot_product_flash_attention_for_cpu",
     "scaled_dot_product_flash_attention_for_cpu_backward", "sum",
 }  # fmt: skip
-_OWN = {module.__name__ for module in (bits, runtime)}
+_OWN = {module.__name__ for module in (bits, runtime, views)}
 _OWN_ON_CPU = {module.__name__ for module in (bit_kernels, norm_kernels, norms, row_slices)}
 
 _FARTHEST = 2  # a bound from sizes that are larger by more than this is used only if it is small
@@ -109,7 +110,9 @@ def _is_steady(variant: GraphVariant, device: torch.device) -> bool:
 
 
 def _runs_steadily(function: Any, on_cpu: bool, dtypes: set[torch.dtype]) -> bool:
-    if function is None or function is row_slices.losses:
+    if function is row_slices.add_product:
+        function = torch.ops.aten.mm.default
+    if function in (None, row_slices.losses, row_slices.spread, row_slices.cleared, row_slices.write, row_slices.add):
         return True
     if not isinstance(function, private.OpOverload):
         return function.__module__ in _OWN or (on_cpu and function.__module__ in _OWN_ON_CPU)

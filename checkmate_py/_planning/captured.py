@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._capture import Trace, guard_state, lower
+from .._capture import Trace, guard_state, lower, note_state
 from .._core import disk_cache
 from .._core.errors import InvalidSchedule
 from .._core.problem import Problem, Step
@@ -92,9 +92,12 @@ class CapturedCall:
         inputs = [*arguments, *trace.constants]
         passed = set(map(id, private.tree_leaves(call)))
         own = frozenset(at for at, item in enumerate(arguments) if id(item) not in passed)
-        return CapturedCall(
+        captured = CapturedCall(
             name, graph, next(iter(folded), None), bound[0].returned, specs, digest, inputs, exact, arena, own
         )
+        for each in (graph, *folded):
+            note_state(each, *captured._weights_and_buffers())
+        return captured
 
     @cached_property
     def profiler(self) -> Profiler:

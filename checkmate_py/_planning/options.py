@@ -19,13 +19,19 @@ class Options:
     drop_logits: bool = False
     arena: bool = False
     capture: str = "auto"
+    fuse: bool = False
+    is_compiled: bool = False  # by torch.compile, which asks for fused kernels where they can be had
+
+    @property
+    def fuses(self) -> bool:
+        return self.fuse or self.is_compiled
 
     @staticmethod
     def read(
         budget: object, solver_options: dict, exact: bool = False, reserve: object = 0, drop_logits: bool = False,
-        arena: bool = False, capture: object = "auto",
+        arena: bool = False, capture: object = "auto", fuse: bool = False,
     ) -> "Options":  # fmt: skip
-        for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena)):
+        for name, flag in (("exact", exact), ("drop_logits", drop_logits), ("arena", arena), ("fuse", fuse)):
             if not isinstance(flag, bool):
                 raise CheckmateError(f"`{name}` must be True or False, found {brief(flag)}.")
         word = capture.strip().lower() if isinstance(capture, str) else ""
@@ -34,4 +40,15 @@ class Options:
         settings = check_settings(({"margin": _ARENA_MARGIN} if arena else {}) | solver_options)
         reserve_bytes = parse_size(reserve, "the reserve")
         warn_if_like_a_percentage(asked := parse_budget(budget))
-        return Options(asked, settings, exact, reserve_bytes, drop_logits, arena, word)
+        options = Options(asked, settings, exact, reserve_bytes, drop_logits, arena, word, fuse)
+        if fuse and (reason := why_not_fused(options)):
+            raise CheckmateError(f"`fuse=True` cannot be had here: {reason}. Leave one of the two out.")
+        return options
+
+
+def why_not_fused(options: Options) -> str:
+    if options.exact:
+        return "`exact=True` asks for eager's bits, and a fused kernel rounds otherwise"
+    if options.capture == LIVE:
+        return "live capture runs eager's own ops"
+    return "" if options.settings.solver == "auto" else f"the solver {options.settings.solver!r} takes no rewrites"

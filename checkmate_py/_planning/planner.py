@@ -17,8 +17,10 @@ from .._core.fields import Fields
 from .._core.schedule import InputSpec, Schedule, schedule_from_data, schedule_to_data
 from .._measure.profile import machine, signature
 from .._rewrites import RELEASE
+from .._rewrites.fusion import check_compiler
 from .._solvers import Settings
 from .._torch.device import hardware
+from .._torch.private_inductor import missing_compiler
 from .._torch.ranks import once_for_all
 from .account import Account
 from .allowance import Allowance
@@ -40,6 +42,11 @@ _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the f
 def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     if options.budget.kind == "auto":
         options = replace(options, budget=Budget("bytes", free_budget(captured.graph.device, captured.arguments)))
+    if options.fuse:
+        check_compiler(captured.graph.device)
+    elif options.is_compiled and (missing := missing_compiler(captured.graph.device)):
+        log.warning("torch.compile does not fuse the kernels of %s: %s.", captured.name, missing)
+        options = replace(options, is_compiled=False)
     signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
     identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)
     key, margin = (
@@ -124,6 +131,9 @@ class Planner:
         twin.schedules, twin._modes = list(self.schedules), {at: set(modes) for at, modes in self._modes.items()}
         twin.trusts_traces, twin.account = self.trusts_traces, self.account and self.account.copy()
         return twin
+
+    def start_fusing(self) -> None:
+        self.options, self.schedules, self._modes = replace(self.options, is_compiled=True), [], {}
 
     def forget(self, schedule: Schedule) -> None:
         gone = next(at for at, known in enumerate(self.schedules) if known is schedule)

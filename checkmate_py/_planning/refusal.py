@@ -91,7 +91,7 @@ def _for_outputs(captured: CapturedCall, options: Options) -> str:
         logits = "" if options.drop_logits else " (drop_logits=True leaves out the `logits` beside a `loss`)"
         return _ONLY_THE_LOSS + logits
     slices = not captured.exact and options.settings.solver == "auto" and LOSS_HEAD not in options.settings.without
-    return "return the cross-entropy in place of the outputs (if they are logits)" if slices else ""
+    return "return the loss in place of the outputs (if they are logits)" if slices else ""
 
 
 def _with_options(

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from .._core.problem import Op, Problem, Step, Variant
 from .._core.schedule import Schedule
 from .._graph import Graph, GraphVariant, Node, Value
-from .._rewrites import LOSS_HEAD
-from .._rewrites.loss_head import slice_bytes
+from .._rewrites import SLICES
+from .._rewrites.slicing import slice_bytes
 from .._solvers import Settings
 from .._solvers.adjust import adjust, once_each
 from .sized import Shape, Steps
@@ -19,7 +19,7 @@ _RUNG = 1.1  # shapes whose activations differ by less than this share a plan
 _HEADROOM = 0.04  # of the limit, so that a plan also serves somewhat larger shapes
 _WORTH_A_SEARCH = 0.01  # of the time
 _ATTEMPTS = 3  # a search goes by estimated workspaces, and each attempt learns some real ones
-_FINER_SLICES = 1.05  # the time that a loss head is taken to need, for each finer count of slices
+_FINER_SLICES = 1.05  # the time that a region is taken to need, for each finer count of slices
 
 
 class Plan(NamedTuple):
@@ -118,16 +118,16 @@ class Repairs:
         return replace(self._schedule.problem, values=now, results=sized.wiring.results, ops=tuple(ops))
 
     def _add_new_ops(self, shape: Shape) -> None:
-        """A sliced loss head shares out the time of the ops that it replaces. Any other new op is taken to be free."""
+        """Sliced regions share out the time of the ops that they replace. Any other new op is taken to be free."""
         ops, nodes = {op.name: op for op in self._schedule.problem.ops}, shape.sized.graph.nodes
         new = [node for node in nodes if not node.optional and node.name not in ops]
         self._has_new_ops = bool(new)
         gone = (ops[name] for name in ops.keys() - {node.name for node in nodes} if not ops[name].optional)
-        heads = [node for node in new if node.variants[0].family == LOSS_HEAD]
-        each_s, growth = sum(op.variants[0].time for op in gone) / max(len(heads), 1), self.growth(shape)
+        sliced = [node for node in new if node.variants[0].family in SLICES]
+        each_s, growth = sum(op.variants[0].time for op in gone) / max(len(sliced), 1), self.growth(shape)
         for node in new:
             for at, variant in enumerate(shape.bind(node.variants)):
-                time_s, workspace = (node in heads) * each_s * _FINER_SLICES**at, int(slice_bytes(variant) / growth)
+                time_s, workspace = (node in sliced) * each_s * _FINER_SLICES**at, int(slice_bytes(variant) / growth)
                 self._costs[node.name, variant.name] = Variant(variant.name, (), (), time_s, workspace)
 
     def _plan(self, *step_lists: Steps) -> Plan:

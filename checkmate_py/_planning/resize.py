@@ -15,7 +15,7 @@ from .._core.solution import FEASIBLE, Solution
 from .._graph.sizes import Formulas
 from .._measure.extract import build_problem
 from .._measure.workspaces import Workspaces
-from .._rewrites import FOLD, LOSS_HEAD, RELEASE, Rewrites
+from .._rewrites import FOLD, LOSS_HEAD, RELEASE, Rewrites, is_sliced
 from .._solvers import eager_cost
 from .captured import Call, CapturedCall, input_specs
 from .passes import Need
@@ -84,6 +84,7 @@ class Resizer:
         self._families: list[_Family] = []
         self._workspaces = Workspaces()
         self._lean: Rewrites | None = None
+        self._lean_growth = 0.0  # at which those were found. A region may be worth slicing only at a larger shape
         self._needs_lean = False
         # Stored steps run as they are, and so do a baseline's.
         self._is_fixed = bool(planner.loaded) or planner.trusts_traces or planner.options.settings.solver != "auto"
@@ -128,21 +129,25 @@ class Resizer:
         is_lean_first = self._needs_lean or not base.recomputed or own.repairs.growth(own.shape) > _NEAR
         if not is_lean_first:
             yield usual
-        if lean := self._lean_rewrites(own):
-            yield {**usual, **lean}
+        lean = self._lean_rewrites(own)
+        if LOSS_HEAD in lean:
+            yield {**usual, LOSS_HEAD: lean[LOSS_HEAD]}
         if is_lean_first:
             yield usual
+        if lean.keys() - {LOSS_HEAD}:
+            yield {**usual, **lean}
         if usual != base.rewrites:
             yield base.rewrites
 
     def _lean_rewrites(self, own: _Offer) -> Rewrites:
         options, rewrites, sized = self._planner.options, own.family.rewrites, own.shape.sized
-        if self._is_fixed or options.exact or LOSS_HEAD in rewrites:
+        if self._is_fixed or options.exact:
             return {}
-        if self._lean is None:
+        if self._lean is None or own.repairs.growth(own.shape) > _NEAR * self._lean_growth:
             graph = own.shape.bind((FOLD in rewrites and sized.folded) or sized.eager)
             self._lean = {name: tuple(sites) for name, sites in lean_rewrites(graph, options.settings.without).items()}
-        return self._lean
+            self._lean_growth = own.repairs.growth(own.shape)
+        return {name: sites for name, sites in self._lean.items() if name not in rewrites}
 
     def _offer(self, schedule: Schedule, rewrites: Rewrites, call: Call, arguments: Sequence[Any]) -> _Offer | None:
         """None if the call has another graph at this shape."""
@@ -244,9 +249,9 @@ def _used(items: list[Any], item: Any, most: int) -> Any:
 
 
 def _eager_peak_bytes(own: _Offer) -> int:
-    """Whole logits, which a sliced head exists to avoid, are counted without being made."""
+    """Wide values, which slices exist to avoid, are counted without being made."""
     graph, profiler, base = own.shape.bind(own.shape.sized.eager), own.shape.profiler(), own.family.schedule
-    if LOSS_HEAD in base.rewrites or lean_rewrites(graph, ()):
+    if is_sliced(base.rewrites) or lean_rewrites(graph, ()):
         profiler.room_bytes = base.budget_bytes
     steps = {(node.name, variant.name) for node in graph.nodes for variant in node.variants}
     return eager_cost(build_problem(graph, own.shape.sized.name, profiler, only=steps, estimate=True)).peak_bytes

@@ -1,12 +1,12 @@
 """Chooses, by measurement, which rewrites are worth giving to the solver."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from .._core.progress import phase
 from .._graph import Graph, GraphVariant, Node, Value
 from .._measure.profile import Profiler
-from .._rewrites import LAYOUT, LOSS_HEAD, Rewrites, layout, loss_head, rewrite
+from .._rewrites import LAYOUT, LOSS_HEAD, Rewrites, layout, rewrite, slicing
 from .._torch import private
 from .._torch.ops import is_pointwise
 from .._variants import with_variants
@@ -16,16 +16,17 @@ _LAYOUT_WIN = 0.03  # for each op, and again for all together
 
 def lean_rewrites(graph: Graph, without: Collection[str]) -> Rewrites:
     """For the least memory. No measured time decides it, so a refusal's smallest budget holds in any process."""
-    sites = [] if LOSS_HEAD in without else loss_head.worthwhile(graph)
-    return {LOSS_HEAD: sites} if sites else {}
+    return {name: sites for name, sites in slicing.worthwhile(graph).items() if name not in without}
 
 
-def fast_rewrites(graph: Graph, profiler: Profiler, without: Collection[str], slack_s: float = 0) -> list[Rewrites]:
+def fast_rewrites(
+    graph: Graph, profiler: Profiler, without: Collection[str], heads: Sequence[str], slack_s: float = 0
+) -> list[Rewrites]:
     """The rewrites that are fastest with ample memory.
 
-    If the lean ones cost more than `slack_s`, a second set adds them.
+    If slicing these `heads` costs more than `slack_s`, a second set adds that.
     """
-    lean = lean_rewrites(graph, without)
+    lean = {LOSS_HEAD: heads} if heads else {}
     sites = [] if LAYOUT in without else _channels_last(graph, profiler, without)
     fast: Rewrites = {LAYOUT: sites} if sites else {}
     if not lean:

@@ -1,4 +1,4 @@
-"""Keeps planning from allocating the whole logits that a sliced loss head exists to avoid."""
+"""Keeps planning from allocating the wide values, such as logits, that slices exist to avoid."""
 
 import contextlib
 import math
@@ -11,7 +11,8 @@ from .._core.problem import Problem
 from .._graph import Graph, Value
 from .._measure.profile import least_bytes
 from .._measure.samples import usual_variant
-from .._rewrites import LOSS_HEAD, Rewrites
+from .._rewrites import SLICES, Rewrites, is_sliced
+from .._rewrites.slicing import slice_bytes
 from .captured import CapturedCall
 
 _LEAST_ROOM_BYTES = 2**24
@@ -22,11 +23,10 @@ _OVER_THE_LEAST = 2  # times what no schedule can go below: room for larger slic
 @contextlib.contextmanager
 def limited_room(captured: CapturedCall, lean: Rewrites, budget: Budget) -> Iterator[None]:
     """Inside, the profiler runs no variant that is too large for any schedule within the budget."""
-    if LOSS_HEAD in lean:
+    if is_sliced(lean):
         graph = captured.rewritten(lean)
         least = max(sum(value.nbytes for value in graph.results), largest_op_bytes(graph))
-        given = 0 if budget.kind == "low" else budget.in_bytes(_tensors_peak_bytes(captured.graph)) or 0
-        captured.profiler.room_bytes = max(given, _OVER_THE_LEAST * least, _LEAST_ROOM_BYTES)
+        captured.profiler.room_bytes = max(given_bytes(captured, budget), _OVER_THE_LEAST * least, _LEAST_ROOM_BYTES)
     try:
         yield
     finally:
@@ -35,18 +35,28 @@ def limited_room(captured: CapturedCall, lean: Rewrites, budget: Budget) -> Iter
 
 def spare_bytes(captured: CapturedCall, budget: Budget, reserve_bytes: int) -> float:
     """A workspace that is no burden on this budget. If eager's step fits with room to spare, any is."""
-    eager_bytes = _tensors_peak_bytes(captured.graph)
-    given = 0 if budget.kind == "low" else max((budget.in_bytes(eager_bytes) or 0) - reserve_bytes, 0)
+    eager_bytes, given = _tensors_peak_bytes(captured.graph), max(given_bytes(captured, budget) - reserve_bytes, 0)
     return math.inf if given >= eager_bytes + largest_op_bytes(captured.graph) else given * _SPARE_SHARE
 
 
+def given_bytes(captured: CapturedCall, budget: Budget) -> int:
+    """About what the budget will come to, before anything is measured. Zero if it is to be as low as can be."""
+    return 0 if budget.kind == "low" else budget.in_bytes(_tensors_peak_bytes(captured.graph)) or 0
+
+
+def unsliced_bytes(graph: Graph, family: str) -> int:
+    """The most that the wide values of one such sliced region would hold together, if they were whole."""
+    firsts = (node.variants[0] for node in graph.nodes)
+    return max((slice_bytes(variant, 1) for variant in firsts if variant.family == family), default=0)
+
+
 def eager_problem(captured: CapturedCall, rewritten: Problem) -> Problem:
-    """Eager's ops that had no room to be measured share the time of the sliced head, which does the same work."""
+    """Eager's ops that had no room to be measured share the time of the sliced regions, which do the same work."""
     problem = captured.eager_problem
     unmeasured = {n.name for n in captured.graph.nodes if least_bytes(n.variants[0]) > captured.profiler.room_bytes}
     if not unmeasured:
         return problem
-    head = (op for op in rewritten.ops if op.variants[0].family == LOSS_HEAD)
+    head = (op for op in rewritten.ops if op.variants[0].family in SLICES)
     each_s = sum(min(variant.time for variant in op.variants) for op in head) / len(unmeasured)
     ops = (
         replace(op, variants=tuple(replace(v, time=each_s) for v in op.variants)) if op.name in unmeasured else op

@@ -15,18 +15,21 @@ from .._core.schedule import Schedule
 from .._core.solution import Solution
 from .._graph import Graph
 from .._measure.profile import CannotMeasure
-from .._rewrites import FOLD, LAYOUT, LOSS_HEAD, Rewrites
+from .._rewrites import FOLD, FUSE, LAYOUT, LOSS_HEAD, ROW_SLICES, Rewrites, rewrite
 from .._solvers import Settings, could_fit, eager_cost, keep_variants, one_time_limit, solve_with
 from .._torch.device import hardware
 from .captured import CapturedCall
+from .fusion_sites import fusion_sites
 from .options import Options as Options  # models that version 1 saved name it here
 from .refusal import traced_refusal
 from .rewrite_sites import fast_rewrites, lean_rewrites
-from .room import eager_problem, largest_op_bytes, limited_room, spare_bytes
+from .room import eager_problem, given_bytes, largest_op_bytes, limited_room, spare_bytes, unsliced_bytes
 
 log = logging.getLogger("checkmate_py")
 
 _HEAVY_SHARE = 1 / 8
+_WIDE_SHARE = 1 / 3  # of the budget. An MLP whose wide values hold less is not tried in slices
+_FUSED_FAVOUR, _FUSED_FAVOUR_S = 0.02, 1e-3  # a schedule without fused kernels must win by more than noise
 _HURRIED_S = 0.01
 _LEAN_SLACK = 0.03  # of a step. A tight budget wins that back, so without a time limit no second set is solved for it
 _PLAIN_SHARE, _PLAIN_GAP = 0.1, 0.02
@@ -77,7 +80,7 @@ class Found:
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     """All the solves that this takes share one time limit. A user who has set none gets no search if eager fits."""
     options = replace(options, settings=replace(options.settings, settles_for_eager=not options.settings.is_patient))
-    names = (LAYOUT, LOSS_HEAD, FOLD) if _takes_rewrites(captured, options) else ()
+    names = (LAYOUT, LOSS_HEAD, ROW_SLICES, FOLD) if _takes_rewrites(captured, options) else ()
     with one_time_limit(options.settings), only_young_collections():
         return _without_failures(captured, options, names)
 
@@ -120,6 +123,8 @@ def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites
     total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))
     found = _search(captured, fast_sets, lean, budget, options.settings, spare)
+    for fused in _fused(captured, options, lean, is_tight=True) if budget.kind == "min" else ():
+        found = min(_search(captured, [], fused, budget, options.settings), found, key=_needed_bytes)
     for fewer in (
         {name: lean[name] for name in names} for count in range(len(lean)) for names in combinations(lean, count)
     ):
@@ -128,6 +133,8 @@ def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites
             found = min(found, _search(captured, [], fewer, budget, options.settings), key=_needed_bytes)
     if isinstance(found, BudgetTooSmall):
         raise traced_refusal(found, captured, options, total or 0, new_schedule) from None
+    if options.fuses and FUSE not in found.rewrites:
+        log.warning("No kernels of %s are fused: that measures no faster, or does not fit the budget.", captured.name)
     return found.as_schedule(captured, eager, options)
 
 
@@ -168,9 +175,23 @@ def _fast_sets(captured: CapturedCall, options: Options, without: Collection[str
     is_hurried = LOSS_HEAD in lean and is_tight and not options.settings.is_patient
     slack_s = _LEAN_SLACK * eager_cost(captured.eager_problem).time if is_hurried else 0
     with captured.profiler.measuring():
-        fast = fast_rewrites(graph, captured.profiler, without, slack_s)
-    has_room = largest_op_bytes(graph) <= captured.profiler.room_bytes
-    return [{**base, **rewrites} for rewrites in fast if LOSS_HEAD in rewrites or has_room]
+        fast = fast_rewrites(graph, captured.profiler, without, lean.get(LOSS_HEAD, ()), slack_s)
+    wide_bytes = unsliced_bytes(captured.rewritten(lean), ROW_SLICES) if ROW_SLICES in lean and is_tight else 0
+    if wide_bytes > _WIDE_SHARE * given_bytes(captured, options.budget):
+        fast = [fast[-1], {**fast[-1], ROW_SLICES: lean[ROW_SLICES]}]
+    room_bytes, sets = captured.profiler.room_bytes, [{**base, **rewrites} for rewrites in fast]
+    sets = [each for each in sets if room_bytes == math.inf or largest_op_bytes(captured.rewritten(each)) <= room_bytes]
+    return [*(fused for each in sets for fused in _fused(captured, options, each, is_tight)), *sets]
+
+
+def _fused(captured: CapturedCall, options: Options, rewrites: Rewrites, is_tight: bool) -> list[Rewrites]:
+    """The rewrites with fused kernels added, if those are asked for and any pays."""
+    if not options.fuses:
+        return []
+    graph = rewrite((FOLD in rewrites and captured.folded) or captured.graph, rewrites)
+    with captured.profiler.measuring():
+        sites = fusion_sites(graph, captured.profiler, options.settings.without, is_tight)
+    return [{**rewrites, FUSE: sites}] if sites else []
 
 
 def _low_bytes(problem: Problem, settings: Settings) -> int:
@@ -201,19 +222,30 @@ def _search(
     fast_sets = [each for each in fast_sets if could_fit(captured.problem(each, spare), int(budget.amount))]
     if fast_sets and eager_cost(captured.problem(fast_sets[0], spare)).peak_bytes <= budget.amount:
         del fast_sets[1:]
-    found, refusal = [], None
+    found, refusal = list[Found](), None
     for rewrites in fast_sets:
+        if any(_counted_s(one) <= _least_s(captured.problem(rewrites, spare)) for one in found):
+            continue
         try:
             found.append(_solve(captured, rewrites, budget, _share(settings, 1 / len(fast_sets)), spare))
         except BudgetTooSmall as error:
             is_last_resort = rewrites == lean and captured.problem(lean, spare) == captured.problem(lean)
             refusal = error if is_last_resort else refusal
     if found:
-        return min(found, key=lambda one: one.solution.time)
+        return min(found, key=_counted_s)
     try:
         return refusal or _solve(captured, lean, budget, settings)
     except BudgetTooSmall as error:
         return error
+
+
+def _counted_s(found: Found) -> float:
+    time_s = found.solution.time
+    return time_s * (1 - _FUSED_FAVOUR) - _FUSED_FAVOUR_S if FUSE in found.rewrites else time_s
+
+
+def _least_s(problem: Problem) -> float:
+    return sum(min(variant.time for variant in op.variants) for op in problem.ops if not op.optional)
 
 
 def _share(settings: Settings, share: float) -> Settings:
@@ -257,9 +289,11 @@ def _may_pay_to_undo(graph: Graph, problem: Problem, safe: Solution, settings: S
         if variant.undoes
         for value in set(node.variants[0].inputs) - set(variant.inputs)
     }
-    least_s = sum(min(variant.time for variant in op.variants) for op in problem.ops if not op.optional)
     saved_bytes = max(eager_cost(problem).peak_bytes - safe.peak_bytes, 1)
-    return sum(value.nbytes for value in unread) / saved_bytes * (safe.time - least_s) > _UNDOING_GAIN * safe.time
+    return (
+        sum(value.nbytes for value in unread) / saved_bytes * (safe.time - _least_s(problem))
+        > _UNDOING_GAIN * safe.time
+    )
 
 
 def _without_recomputation(problem: Problem, budget: Budget, settings: Settings) -> Solution | None:

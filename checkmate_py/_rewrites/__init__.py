@@ -8,15 +8,23 @@ from collections.abc import Mapping, Sequence
 
 from .._core.errors import CheckmateError, brief
 from .._graph import Graph
-from . import layout, loss_head
+from . import fusion, layout, slicing
+from .fusion import FUSE
+from .slicing import LOSS_HEAD, ROW_SLICES
 
 Rewrites = Mapping[str, Sequence[str]]
 """The sites of each rewrite that is applied."""
 
 FOLD = "fold"  # made at capture, as another graph. Its one site is "all"
 RELEASE = "release"  # applied last, to the graph with its variants. Its one site is "all"
-LOSS_HEAD, LAYOUT = "loss-head", "layout"
-_REWRITES = {LOSS_HEAD: loss_head.apply, LAYOUT: layout.apply}  # in the order that they are applied
+LAYOUT = "layout"
+SLICES = (LOSS_HEAD, ROW_SLICES)
+# In the order that they are applied.
+_REWRITES = {LOSS_HEAD: slicing.apply, ROW_SLICES: slicing.apply, LAYOUT: layout.apply, FUSE: fusion.apply}
+
+
+def is_sliced(rewrites: Rewrites) -> bool:
+    return any(name in rewrites for name in SLICES)
 
 
 def rewrite(graph: Graph, rewrites: Rewrites) -> Graph:

@@ -16,6 +16,7 @@ SWITCHES = (
     "fold",
     "layout",
     "loss-head",
+    "row-slices",
     "recompute",
 )
 

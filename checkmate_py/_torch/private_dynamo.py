@@ -3,14 +3,17 @@
 import contextlib
 import random
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch._dynamo import pgo, symbolic_convert, variables
+from torch._dynamo import eval_frame, pgo, symbolic_convert, variables
 from torch._dynamo.variables import builder
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 
@@ -167,3 +170,36 @@ def autograd_code_of(function: Any) -> list[Any]:
     info = {name: cell.cell_contents for name, cell in cells}.get("info")
     found = (getattr(info, name, None) for name in ("_backward_fn", "_setup_context_fn"))
     return list(filter(None, found)) or [function.backward]
+
+
+watching_frames = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""Returns something true inside a `torch.compile`. It has no frame of its own, which Dynamo would compile."""
+
+
+def never_a_first_frame(function: F) -> F:
+    """Dynamo starts no trace at this function. It still follows a call of it, and starts at what the function calls."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def compiles_with_inductor(*functions: Any) -> bool | None:
+    """Of the first that `torch.compile` has returned. None if there is none."""
+    found = (
+        vars(each)["get_compiler_config"]
+        for each in functions
+        if "get_compiler_config" in getattr(each, "__dict__", ())
+    )
+    return next((settings() is not None for settings in found), None)
+
+
+def running_compile() -> tuple[list[torch.nn.Module], bool]:
+    """The modules that are being called inside the nearest `torch.compile`, and whether that uses Inductor."""
+    modules = []
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is torch.nn.Module._call_impl.__code__:
+            modules.append(frame.f_locals["self"])
+        elif frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
+            owner = getattr(frame.f_locals["fn"], "__self__", None)
+            modules += [owner] if isinstance(owner, torch.nn.Module) else []
+            return modules, frame.f_locals["self"].compiler_config is not None
+    return modules, False

@@ -14,7 +14,7 @@ from .._torch import private
 from .._torch.ops import PREDICATES
 from .context import Context
 
-_JUMPS = PREDICATES | {
+JUMPS = PREDICATES | {
     "bernoulli", "binomial", "ceil", "fake_quantize_per_channel_affine", "fake_quantize_per_tensor_affine",
     "floor", "floor_divide", "fmod", "frac", "heaviside", "poisson", "remainder", "round", "sgn", "sign", "trunc",
 }  # fmt: skip
@@ -38,7 +38,7 @@ def keep_decisions(graph: Graph, context: Context) -> None:
     for node in graph.nodes:
         variant = node.variants[0]
         shaken = any(value in unsteady for value in variant.inputs)
-        if shaken and node.kind == "forward" and _decides(node, context.readers):
+        if shaken and node.kind == "forward" and decides(node, context.readers):
             node.once = True
         if not node.once and (shaken or not _repeats(variant) or not all(other.exact for other in node.variants)):
             unsteady.update(value for value in variant.outputs if _is_continuous(value))
@@ -96,10 +96,11 @@ def _is_continuous(value: Value) -> bool:
     return value.layout is not None and not value.is_discrete
 
 
-def _decides(node: Node, readers: dict[Value, list[Node]]) -> bool:
+def decides(node: Node, readers: dict[Value, list[Node]]) -> bool:
+    """Whether an ulp in what it reads can change its result by much more."""
     variant = node.variants[0]
     name = _name(variant)
-    if name in _JUMPS or variant.kwargs.get("rounding_mode"):
+    if name in JUMPS or variant.kwargs.get("rounding_mode"):
         return True
     discrete = [v for v in variant.outputs if v.layout and v.layout.numel and not _is_continuous(v)]
     if name == "native_dropout" or name in _MAX_POOLS or "attention" in name or "batch_norm" in name:

@@ -74,7 +74,7 @@ def activation_bits(node: Node, context: Context) -> Iterator[GraphVariant | Nod
         yield replace(other, exact=name != "hardtanh")
 
 
-def _dropout_factor(value: Value, context: Context) -> float | None:
+def dropout_factor(value: Value, context: Context) -> float | None:
     """If this is a dropout mask, a draw of zeros and ones over the share that is kept: its larger number."""
     variant = context.maker[value].variants[0] if value in context.maker else None
     if variant is None or variant.function is not aten.div_.Scalar or variant.updates[0][0] is None:
@@ -96,7 +96,8 @@ def mask_bits(node: Node, context: Context) -> Iterator[Node]:
         layout = value.layout
         if layout is None or not layout.is_dense or layout.numel < _LEAST_ELEMENTS or value in context.results:
             continue
-        factor = 1 if layout.dtype == torch.bool else _dropout_factor(value, context)
+        is_drawn = layout.dtype == torch.uint8 and node.variants[0].function is aten.bernoulli_.float
+        factor = 1 if layout.dtype == torch.bool or is_drawn else dropout_factor(value, context)
         if factor is not None and context.read_in_backward(value):
             packed, packer = _bits_of(value, f"{value.name}.bits", node.module)
             args = packed.whole, value.whole, factor
@@ -114,7 +115,7 @@ def dropout_from_bits(node: Node, context: Context) -> Iterator[GraphVariant]:
         and x.value is not mask.value
     ):
         packed = context.offered.get(f"{mask.value.name}.bits")
-        if packed and _line_up(variant.outputs[0], x, mask) and (factor := _dropout_factor(mask.value, context)):
+        if packed and _line_up(variant.outputs[0], x, mask) and (factor := dropout_factor(mask.value, context)):
             yield from _from_bits("multiply", x, packed, factor, variant, context)
 
 

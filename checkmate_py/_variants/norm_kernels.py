@@ -32,6 +32,14 @@ def forward(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, running_mean: Tensor | None, running_var: Tensor | None,
     momentum: float, eps: float, out: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    mean, inverse_std = statistics(x, running_mean, running_var, momentum, eps)
+    normalize(x, weight, bias, mean, inverse_std, out)
+    return mean, inverse_std
+
+
+def statistics(
+    x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float, eps: float
+) -> tuple[Tensor, Tensor]:
     channels, space, middle = x.shape[1], 1, 0
     for size in x.shape[2:]:
         space, middle = space * size, middle * size + size // 2
@@ -43,7 +51,6 @@ def forward(
     norm_loops.statistics(
         sums, x.numel() // channels, float(momentum), float(eps), *running, guess, flat_array(inverse_std)
     )
-    normalize(x, weight, bias, mean, inverse_std, out)
     return mean, inverse_std
 
 

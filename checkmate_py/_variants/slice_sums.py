@@ -21,14 +21,14 @@ def _selected(whole: Layout, _: Layout, dim: int, index: int) -> Layout:
     return replace(whole, size=tuple(size), stride=tuple(stride), offset=offset)
 
 
-def _sliced(whole: Layout, part: Layout, dim: int, start: int, _: int, step: int) -> Layout:
+def sliced_layout(whole: Layout, part: Layout, dim: int, start: int, _: int, step: int) -> Layout:
     length, stride = whole.size[dim], list(whole.stride)
     offset = (max(start + length, 0) if start < 0 else min(start, length)) * stride[dim]
     stride[dim] *= step
     return replace(whole, size=part.size, stride=tuple(stride), offset=offset)
 
 
-_VIEW_OF: dict[Any, Any] = {aten.select_backward.default: _selected, aten.slice_backward.default: _sliced}
+_VIEW_OF: dict[Any, Any] = {aten.select_backward.default: _selected, aten.slice_backward.default: sliced_layout}
 
 
 def sum_slices_in_place(graph: Graph) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._capture import folding
-from checkmate_py._rewrites import row_slices
+from checkmate_py._rewrites.slicing import row_slices
 from checkmate_py._variants import bit_kernels, bits, convolution, im2col
 
 

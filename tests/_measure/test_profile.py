@@ -19,7 +19,7 @@ import checkmate_py as cm
 from checkmate_py._graph import runtime
 from checkmate_py._measure import profile, samples, stopwatch, worst_cases
 from checkmate_py._measure.samples import Samples
-from checkmate_py._rewrites import row_slices
+from checkmate_py._rewrites.slicing import row_slices
 from checkmate_py._variants import bit_kernels
 
 SEEN = []

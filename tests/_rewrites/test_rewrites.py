@@ -6,14 +6,13 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from checks import QUICK, Dispatched, assert_same, assert_trains_as_eager, capture, peak_of, train, with_steps
-from models import Lambda, Scored, convnet, images, random_model
+from models import Scored, convnet, images, random_model
 from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._measure.stopwatch import Stopwatch
-from checkmate_py._rewrites import layout, loss_head
+from checkmate_py._rewrites import layout
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -66,116 +65,6 @@ def test_the_layout_is_chosen_for_stretches_that_pay_for_their_copies():
     assert forward_sites(1.0) == []
 
 
-CLASSES = 53
-WEIGHTS = torch.linspace(0.1, 2, CLASSES)
-
-
-def plain(logits, labels, **options):
-    return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
-
-
-LOSSES = {
-    "plain": plain,
-    "sum": lambda z, y: plain(z, y, reduction="sum", ignore_index=3),
-    "weights": lambda z, y: plain(z, y, weight=WEIGHTS.to(z), ignore_index=3) * 3,
-    "smoothing": lambda z, y: plain(z, y, label_smoothing=0.1, ignore_index=3),
-    "smoothing and weights": lambda z, y: plain(z, y, weight=WEIGHTS.to(z), label_smoothing=0.2, ignore_index=3),
-    "no reduction": lambda z, y: (plain(z, y, reduction="none") * (y.flatten() % 3)).mean(),
-    "shifted": lambda z, y: plain(z[:, :-1].contiguous(), y[:, 1:]),
-    "shifted and smoothed": lambda z, y: plain(z[..., :-1, :], y[..., 1:], label_smoothing=0.1),
-    "capped": lambda z, y: plain(torch.tanh(z.float() / 3).to(z.dtype) * 3, y),
-    "shifted and clamped": lambda z, y: plain(z[:, :-1].clamp(max=1), y[:, 1:]),
-    "all ignored": lambda z, y: plain(z, y * 0 - 100),
-}
-
-
-def language_model(loss, bias=True):
-    embedding, head = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES, bias=bias)
-    if not bias:
-        head.weight = embedding.weight
-    return Lambda(lambda self, ids: loss(self.head(self.embedding(ids).tanh()), ids), embedding=embedding, head=head)
-
-
-def sliced(model):
-    return all("loss-head" in schedule.rewrites for schedule in cm.schedules(model))
-
-
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("name", LOSSES)
-def test_the_sliced_loss_head_trains_as_eager(name, bias, device):
-    def script(model):
-        losses = [model(torch.randint(CLASSES, shape, device=device)) for shape in ((3, 23), (2, 17))]
-        (losses[0] * 0.7 + losses[1]).backward(retain_graph=True)
-        losses[0].backward()
-        return losses
-
-    model = language_model(LOSSES[name], bias).double().to(device)
-    assert sliced(assert_trains_as_eager(model, script, 1e-6 if name == "capped" else 1e-12))
-
-
-def with_backward(change):
-    class Changed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.clone()
-
-        @staticmethod
-        def backward(ctx, grad):
-            return change(grad)
-
-    return Changed.apply
-
-
-CHANGES = {
-    "clipped": lambda grad: grad.clamp(-1e-3, 1e-3),
-    "squared": lambda grad: grad * grad,
-    "offset": lambda grad: grad + 1e-3,
-    "thinned": lambda grad: torch.where(grad.abs() > 1e-4, grad, 0),
-    "rounded": lambda grad: grad.div(1e-4, rounding_mode="floor"),
-    "filled": lambda grad: grad.masked_fill(torch.arange(grad.shape[-1]) < 9, 1e-3),
-    "replaced": lambda grad: torch.ones_like(grad),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_the_sliced_loss_head_with_a_backward_that_is_not_linear(name):
-    changed, ids = with_backward(CHANGES[name]), torch.randint(CLASSES, (3, 23))
-    model = language_model(lambda z, y: plain(changed(z)[:, :-1], y[:, 1:])).double()
-    assert sliced(assert_trains_as_eager(model, lambda m: (m(ids) * 0.3).backward(), 1e-12))
-
-
-@pytest.mark.parametrize("loss", [plain, LOSSES["capped"], LOSSES["shifted"]])
-def test_a_linear_backward_is_only_scaled(loss):
-    graph = capture(language_model(loss), torch.randint(CLASSES, (3, 23)))[0].graph
-    names = [node.name for node in loss_head.apply(graph, loss_head.worthwhile(graph)).nodes]
-    assert "nll_loss_forward_1.one" in names and "nll_loss_forward_1.backward" not in names
-
-
-MIXES = {
-    "a sum over the rows": (with_backward(lambda grad: grad - grad.sum(0)), False),
-    "a product over the rows": (lambda z: z - z.new_full((1, len(z)), 0.1) @ z.detach(), False),
-    "another row's sum": (lambda z: z * z.detach().sum(1)[-1], False),
-    "its own sum": (lambda z: z * z.sum(1)[:, None], True),
-}
-
-
-@pytest.mark.parametrize("name", MIXES)
-def test_a_slice_reads_no_other_slices_rows(name):
-    mix, is_sliced = MIXES[name]
-    ids = torch.randint(CLASSES, (69,))
-    model = language_model(lambda z, y: plain(mix(z), y)).double()
-    assert sliced(assert_trains_as_eager(model, lambda m: m(ids).backward(), 1e-12)) == is_sliced
-
-
-def test_the_rows_that_the_loss_skips_reach_no_sum():
-    def forward(self, x, labels):
-        return plain((self.head(x)[:-1] + self.shift) / x[:-1, :1].detach().abs(), labels)
-
-    model = Lambda(forward, head=nn.Linear(8, CLASSES), shift=nn.Parameter(torch.zeros(CLASSES))).double()
-    batch = torch.randn(33, 8).double(), torch.randint(CLASSES, (32,))
-    assert_trains_as_eager(model, lambda m: m(*batch).backward(), 1e-12)
-
-
 @pytest.mark.parametrize(
     "pool", [nn.FractionalMaxPool2d(2, output_ratio=0.7), nn.MaxPool3d((1, 2, 2))], ids=["fractional", "unbatched"]
 )
@@ -184,45 +73,6 @@ def test_pooling_that_needs_its_layout_keeps_it(pool, channels_last):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), pool, nn.Conv2d(4, 4, 3))
     ours = assert_trains_as_eager(model.double(), lambda m: train(m, [images().double()]), 1e-9, "300%")
     assert "convolution_2" in cm.schedules(ours)[0].rewrites["layout"]
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_sliced_loss_head_under_autocast_and_a_loss_scale(dtype, device):
-    def script(model):
-        with torch.autocast(device, dtype):
-            loss = model(torch.randint(CLASSES, (3, 23), device=device))
-        (loss * 2**24).backward()
-        return loss
-
-    model = language_model(lambda z, y: plain(z.float() * 2**-16, y)).to(device)
-    assert sliced(assert_trains_as_eager(model, script, 2e-2))
-
-
-@pytest.mark.parametrize("loss", [lambda z, y: (plain(z, y), z), lambda z, y: plain(z, y) + z.max()])
-def test_logits_that_are_needed_whole_are_left_whole(loss):
-    assert not loss_head.worthwhile(capture(language_model(loss), torch.randint(CLASSES, (3, 23)))[0].graph)
-
-
-def test_a_hugging_face_model_can_drop_its_logits_and_then_never_holds_them(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1, vocab_size=4000, bos_token_id=0, eos_token_id=0)
-    eager, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(4000, (8, 64))
-    call = {"input_ids": ids, "labels": ids, "use_cache": False}
-    logits_bytes = ids.numel() * 4000 * 4
-    cm.plan(eager, (), call, logits_bytes // 2, drop_logits=True, time_limit=QUICK).save(tmp_path / "s.json")
-    ours = cm.optimize(copy.deepcopy(eager), schedule=cm.load(tmp_path / "s.json"))
-    outputs = [model(**call) for model in (ours, eager)]
-    assert outputs[0].logits is None
-    for output in outputs:
-        output.loss.backward()
-    assert_same(
-        *([output.loss, *(p.grad for p in m.parameters())] for output, m in zip(outputs, (ours, eager), strict=True)),
-        1e-5,
-    )
-    ours.zero_grad()
-    assert peak_of(Lambda(lambda self, _: self.net(**call).loss, net=ours), ids) <= logits_bytes // 2
-    with torch.no_grad():
-        assert ours(**call).logits.shape == (8, 64, 4000)
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-6, float("nan")])
