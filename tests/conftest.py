@@ -107,8 +107,11 @@ def all_fused_uncompiled(monkeypatch, empty_cache):
 
 
 @pytest.fixture
-def no_compiler(monkeypatch, empty_cache):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+def no_compiler(empty_cache):
+    from torch._inductor import config
+
+    with config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        yield
 
 
 def set_allocator(options):

@@ -86,7 +86,7 @@ class AutomaticEngine:
 
 
 def note_live(module: nn.Module, reason: str, options: Options, is_passing: bool = False) -> None:
-    more = " for now" * is_passing + ", so torch.compile does not fuse its kernels" * options.is_compiled
+    more = " for now" * is_passing + ", so its torch.compile does not mean fuse=True" * options.is_compiled
     log.warning("%s is captured live%s: %s.", name_of(module), more, reason)
 
 

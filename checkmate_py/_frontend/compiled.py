@@ -1,18 +1,15 @@
 """`torch.compile` of a planned model asks for fused kernels, whichever of the two came first."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._planning.options import Options, why_not_fused
+from .._planning.options import Options, note_not_fused, why_not_fused
 from .._planning.planner import Planner
 from .._torch import private_dynamo
 from .functions import Function, name_of
-
-log = logging.getLogger("checkmate_py")
 
 
 def for_compiled(module: nn.Module, options: Options, is_stored: bool) -> Options:
@@ -22,7 +19,7 @@ def for_compiled(module: nn.Module, options: Options, is_stored: bool) -> Option
     if uses_inductor is None or options.fuses:
         return options
     if reason := _obstacle(options, uses_inductor, is_stored):
-        note_not_fused(module, reason)
+        note_not_fused(name_of(module), reason)
         return options
     return replace(options, is_compiled=True)
 
@@ -39,10 +36,6 @@ def _obstacle(options: Options, uses_inductor: bool, is_stored: bool) -> str:
     if not uses_inductor:
         return "its backend is not Inductor"
     return why_not_fused(options) or ("its stored schedule was planned without fuse=True" if is_stored else "")
-
-
-def note_not_fused(module: nn.Module, reason: str) -> None:
-    log.warning("torch.compile does not fuse the kernels of %s: %s.", name_of(module), reason)
 
 
 def compiled_frame() -> bool:

@@ -11,11 +11,13 @@ from torch import nn
 
 from .._core.errors import CannotTrace
 from .._planning.captured import Call
+from .._planning.options import note_not_fused
 from .._planning.planner import Planner, planner_from_data, planner_to_data
-from .._torch.private_dynamo import never_a_first_frame, watching_frames
+from .._torch.private_dynamo import compile_again, never_a_first_frame, watching_frames
 from .checkpoints import plain_layers, switchable
-from .compiled import compiled_frame, note_not_fused, obstacle
+from .compiled import compiled_frame, obstacle
 from .engine import Engine, is_capturing, is_recording, start_engine
+from .functions import name_of
 from .limits import Largest, prepare_within_limits, run_within_limits
 from .live import own_error
 
@@ -79,6 +81,7 @@ class PlannedForward:
         vars(self.module)["forward"] = self
         if "train" not in vars(self.module) or _watcher(self.module):
             vars(self.module)["train"] = self.train
+        compile_again(self.module)
 
     def remove(self) -> None:
         if self.planner.account:
@@ -89,6 +92,7 @@ class PlannedForward:
             vars(self.module)["forward"] = self.own_forward
         if _watcher(self.module):
             del vars(self.module)["train"]
+        compile_again(self.module)
 
     def train(self, *args: Any, **kwargs: Any) -> nn.Module:
         """The module's own. A trainer calls it before its first step. Saved models name this method."""
@@ -137,7 +141,7 @@ class PlannedForward:
     def _meet_compile(self) -> None:
         self._has_met_compile = True
         if reason := obstacle(self.module, self.planner):
-            note_not_fused(self.module, reason)
+            note_not_fused(name_of(self.module), reason)
         else:
             self.planner.start_fusing()
             self.engine, self.largest = None, self.largest and Largest(self.largest.call)

@@ -1,11 +1,14 @@
 """What the user has asked of a plan."""
 
+import logging
 from dataclasses import dataclass
 
 from .._core.budget import Budget, parse_budget, parse_size, warn_if_like_a_percentage
 from .._core.errors import CheckmateError, brief
 from .._core.schedule import LIVE, TRACE
 from .._solvers import Settings, check_settings
+
+log = logging.getLogger("checkmate_py")
 
 _ARENA_MARGIN = 0.05  # room for the holes in an arena
 
@@ -44,6 +47,10 @@ class Options:
         if fuse and (reason := why_not_fused(options)):
             raise CheckmateError(f"`fuse=True` cannot be had here: {reason}. Leave one of the two out.")
         return options
+
+
+def note_not_fused(name: str, reason: str) -> None:
+    log.warning("torch.compile of %s does not mean fuse=True here: %s.", name, reason)
 
 
 def why_not_fused(options: Options) -> str:

@@ -25,7 +25,7 @@ from .._torch.ranks import once_for_all
 from .account import Account
 from .allowance import Allowance
 from .captured import CapturedCall
-from .options import Options
+from .options import Options, note_not_fused
 from .passes import Caller, Need, Pass
 from .search import Eager, new_schedule
 
@@ -45,7 +45,7 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
     if options.fuse:
         check_compiler(captured.graph.device)
     elif options.is_compiled and (missing := missing_compiler(captured.graph.device)):
-        log.warning("torch.compile does not fuse the kernels of %s: %s.", captured.name, missing)
+        note_not_fused(captured.name, missing)
         options = replace(options, is_compiled=False)
     signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
     identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)

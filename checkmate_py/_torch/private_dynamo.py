@@ -1,6 +1,7 @@
 """A look at what Dynamo does while it interprets a model's Python. All of it is private to PyTorch."""
 
 import contextlib
+import inspect
 import random
 import threading
 import traceback
@@ -184,12 +185,25 @@ def never_a_first_frame(function: F) -> F:
 
 def compiles_with_inductor(*functions: Any) -> bool | None:
     """Of the first that `torch.compile` has returned. None if there is none."""
-    found = (
-        vars(each)["get_compiler_config"]
-        for each in functions
-        if "get_compiler_config" in getattr(each, "__dict__", ())
-    )
-    return next((settings() is not None for settings in found), None)
+    return next(map(_uses_inductor, filter(None, map(_context_of, functions))), None)
+
+
+def compile_again(module: torch.nn.Module) -> None:
+    """`module.compile()` decides where Dynamo starts by the `forward` that the module has then."""
+    if context := _context_of(module._compiled_call_impl):
+        module._compiled_call_impl = context(module._call_impl)
+
+
+def _context_of(function: Any) -> Any:
+    getter = getattr(function, "__dict__", {}).get("get_compiler_config")
+    return getter and inspect.getclosurevars(getter).nonlocals["self"]
+
+
+def _uses_inductor(context: Any) -> bool:
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return isinstance(backend, torch._TorchCompileInductorWrapper)
 
 
 def running_compile() -> tuple[list[torch.nn.Module], bool]:
@@ -201,5 +215,5 @@ def running_compile() -> tuple[list[torch.nn.Module], bool]:
         elif frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame):
             owner = getattr(frame.f_locals["fn"], "__self__", None)
             modules += [owner] if isinstance(owner, torch.nn.Module) else []
-            return modules, frame.f_locals["self"].compiler_config is not None
+            return modules, _uses_inductor(frame.f_locals["self"])
     return modules, False

@@ -57,7 +57,7 @@ def compile_function(
 
     shapes = ShapeEnv()
     mode, sources = FakeTensorMode(shape_env=shapes), [ConstantSource(f"size_{at}") for at in range(len(symbols))]
-    sizes = [
+    sizes: list[Any] = [
         shapes.create_symintnode(shapes.create_symbol(n, source, DimDynamic.DYNAMIC), hint=n, source=source)
         for n, source in zip(symbols, sources, strict=True)
     ]

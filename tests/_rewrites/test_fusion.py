@@ -41,15 +41,15 @@ def stack(depth=3):
 def test_equal_layers_and_later_shapes_share_their_kernels(all_fused, device):
     def script(model):
         losses = []
-        for rows in (512, 480, 300, 333, 411):
+        for rows in (512, 480, 301, 333, 400, 411):
             losses += train(model, [table(rows, device)])
             counts.append(kernels.compilations())
         return losses
 
     counts = []
     assert is_fused(assert_trains_as_eager(stack(5).to(device), script, 1e-5, "70%", fuse=True))
-    before, first, second, *later = counts[4:]
-    assert first - before <= 3 and second - first <= 3 and set(later) == {second}
+    before, first, _, third, *later = counts[5:]
+    assert first - before <= 2 and third - before <= 6 and set(later) == {third}
 
 
 @pytest.mark.long
@@ -160,6 +160,10 @@ def test_fuse_is_refused_without_a_compiler(no_compiler):
         optimized(stack(), fuse=True)(table())
 
 
+def layout_of(x):
+    return Layout(tuple(x.shape), x.stride(), x.dtype, x.device, x.storage_offset())
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_view_ops_give_what_strides_give(seed):
     rng, shape = random.Random(seed), (2, 3, 4, 6)
@@ -171,7 +175,7 @@ def test_view_ops_give_what_strides_give(seed):
         view = rng.choice([view.transpose(0, dim), view.narrow(dim, start, view.shape[dim] - start), view[None]])
     view = view[..., None].expand(*view.shape, 1 + seed % 3)
     got = base.contiguous()
-    for function, args in views.steps_to(Layout.of(base), Layout.of(view)):
+    for function, args in views.steps_to(layout_of(base), layout_of(view)):
         got = function(got, *args)
     assert torch.equal(got, view)
 

@@ -88,9 +88,9 @@ def compilations() -> int:
 
 
 def _noted(stretch: Stretch, given: Sequence[Given]) -> tuple["_Form", Numbers]:
-    name, holed, numbers = _split(stretch, given)
+    name, (args, instructions), numbers = _split(stretch, given)
     if name not in _forms:
-        _forms[name] = _Form(*holed, stretch.outputs)
+        _forms[name] = _Form(args, instructions, stretch.outputs)
     if stretch.is_sliced and isinstance(rows := given[0], int) and rows > 1:  # the next count of slices will come
         longer = [replace(g, size=(rows + 1, *g.size[1:])) if _has_rows(g, rows) else g for g in given[1:]]  # type: ignore
         _forms[name].note(_split(stretch, [rows + 1, *longer])[2])

@@ -3,7 +3,7 @@
 None of them looks anything up by an index. A bad one would end the process there, where eager raises an error.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def _sum(x: Tensor, dims: list[int] | None, keepdim: bool = False, dtype: torch.
     return total.to(dtype or x.dtype).view(*[1] * (x.ndim - 1) * keepdim, -1)
 
 
-def in_order(x: Tensor, order: Sequence[int]) -> Tensor:
+def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """A tensor of its own, whose dimensions lie in memory in this order."""
     laid_out = x.permute(order).clone(memory_format=torch.contiguous_format)
     return laid_out.permute([order.index(dim) for dim in range(len(order))])

@@ -105,7 +105,7 @@ def _variant(
 
     for variant in map(fusable.__getitem__, nodes):
         args = map_refs(variant.args, read)
-        results = tuple(value and made.setdefault(value, Slot(next(numbers))) for value in variant.returns)
+        results = tuple(made.setdefault(value, Slot(next(numbers))) if value else None for value in variant.returns)
         instructions.append(Instruction(variant.function, args, dict(variant.kwargs), results))
     returned = tuple(call(in_order, made[value], views.storage_order(value.whole.layout)) for value in outputs)
     stretch = kernels.Stretch(tuple(instructions), returned)

@@ -129,7 +129,7 @@ class Sliced:
         """The one number from which all comes that the region's backward reads of the rest of backward, and how."""
         makers, places, region = self._makers, self._finder.places, self.region
         read = {o.ref.value for part in self._backward for o in part.operands if o.ref.value not in region.made}
-        late, chain = {value for value in read if value in makers and makers[value].kind != "forward"}, []
+        late, chain = {value for value in read if value in makers and makers[value].kind != "forward"}, list[Node]()
         # Stored schedules of a lone cross-entropy name the ops that it has without such a chain.
         projections = sum(part.is_product for part in self._forward)
         may_chain = projections > 1 or all(part.function is not row_slices.losses for part in self._forward)

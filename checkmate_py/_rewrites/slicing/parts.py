@@ -90,12 +90,24 @@ def _operands_in(items: Any) -> Iterator[Operand]:
 
 def plain_variant(node: Node) -> GraphVariant | None:
     """The node as an op of ATen's that has no effect, and writes to nothing but its own new result."""
-    for variant in node.variants:
+    for variant in map(_as_clone, node.variants):
         op, is_fill = variant.function, variant.function in (aten.zero_.default, aten.fill_.Scalar)
         is_new = all(old is None and is_fill for old, _ in variant.updates) and not (is_fill and not variant.updates)
         if isinstance(op, private.OpOverload) and op.namespace == "aten" and is_new:
             return None if variant.token or variant.waits_for or any(refs_in(dict(variant.kwargs))) else variant
     return None
+
+
+def _as_clone(variant: GraphVariant) -> GraphVariant:
+    """The backward of an in-place op on a view copies its gradient into a new tensor."""
+    if variant.function is not aten.copy_.default or len(variant.updates) != 1 or variant.updates[0][0] is not None:
+        return variant
+    target, source = variant.args[:2]
+    is_whole = target.covers and target.layout.is_contiguous and target.value.whole.layout.is_contiguous
+    if not (is_whole and isinstance(source, Ref) and replace(source.layout, offset=0) == target.layout):
+        return variant
+    alike = Ref(source.value, replace(target.value.whole.layout, offset=source.layout.offset))
+    return replace(variant, function=aten.clone.default, args=(alike,), updates=(), returns=(target.value,))
 
 
 def lead_of(layout: Layout, width: int) -> int:
@@ -168,7 +180,7 @@ class _Reader:
         return Operand(ref, "rows", self.lead)
 
     def _part(self, args: Any, function: Any = None) -> Part:
-        results = tuple(value and self._rows(value.whole) for value in self.variant.returns)
+        results = tuple(self._rows(value.whole) if value else None for value in self.variant.returns)
         return Part(self.node, function or self.variant.function, tuple(args), results, dict(self.variant.kwargs))
 
     def fill(self) -> Part:
@@ -219,7 +231,8 @@ class _Reader:
         return Part(node, row_slices.losses, given, (self._rows(each),), after=tuple(after))
 
     def along(self, name: str) -> Part:
-        declared = private.schema(self.variant.function).arguments
+        op: Any = self.variant.function
+        declared = private.schema(op).arguments
         names, args = [each.name for each in declared], list(self.variant.args)
         first, at = next(refs_in(args)), names.index("dim") if "dim" in names else None
         args += [each.default_value for each in declared[len(args) : (at or 0) + 1]]

@@ -64,7 +64,7 @@ class _Writer:
         if part.function is row_slices.add_product:
             self.instructions.append(Instruction(part.function, (self._give(part.made[0].ref, Given("sum")), *args)))
             return
-        slots = tuple(result and Slot(next(self._numbers)) for result in part.results)
+        slots = tuple(Slot(next(self._numbers)) if result else None for result in part.results)
         self.instructions.append(Instruction(part.function, args, part.kwargs, slots))
         for result, slot in ((r, s) for r, s in zip(part.results, slots, strict=True) if r and s):
             self._made[result.ref.value] = slot, result
