@@ -6,16 +6,20 @@ planned:F             optimize, with F times eager's measured peak
 planned               the same at the workload's usual share or, if that is less, at the peak of the leanest before it
 exact:F               the same with exact=True
 live:F                the same with capture="live"
-live                  that, at the peak of the contender before it
+fused:F               the same with fuse=True
+unfused:F             the same as planned:F
+live, fused, unfused  those, at the peak of the last peer before them
 blocks                torch.utils.checkpoint around each block
 channels-last         eager with channels-last weights
 channels-last-blocks  both of those
 partitioner:F         torch.compile with activation_memory_budget=F, on eager's kernels
 inductor:F            the same with Inductor's fused kernels
+compiled-blocks       torch.compile with Inductor, around checkpointed blocks
 
 With no contender named, a workload is planned at its usual share, beside `blocks`. With --peers, it is planned beside
 every strong peer, in no more memory than any of them. With --live, it is captured live at its usual share and at the
-peak of `blocks`. The exit status is 1 if a planned step differs from eager's or passes its budget.
+peak of `blocks`. With --fused, it is planned with and without fused kernels at the peak of each compiled peer. The exit
+status is 1 if a planned step differs from eager's or passes its budget.
 """
 
 import argparse
@@ -44,9 +48,9 @@ from checkmate_py._measure.trainee import Trainee, median_times_s
 from checkmate_py._studies.contest import compile_within
 from checkmate_py._torch.device import hardware
 
-PLANNED = {"planned": {}, "exact": {"exact": True}, "live": {"capture": "live"}}
+PLANNED = {"planned": {}, "unfused": {}, "exact": {"exact": True}, "live": {"capture": "live"}, "fused": {"fuse": True}}
 DRAWS = 4  # of a model that skips layers or samples, the peak is the highest of this many steps
-COMPILERS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor"}
+COMPILERS = {"partitioner": "aot_eager_decomp_partition", "inductor": "inductor", "compiled-blocks": "inductor"}
 
 
 def reuse_freed_memory() -> None:
@@ -62,7 +66,7 @@ def prepare(model: nn.Module, contender: str, eager_peak_bytes: int, time_limit:
         limit = {"time_limit": time_limit} if time_limit else {}
         cm.optimize(model, int(float(share) * eager_peak_bytes), **limit, **PLANNED[kind])
     elif kind in COMPILERS:
-        compile_within(float(share), model, COMPILERS[kind])
+        compile_within(float(share or 1), model, COMPILERS[kind])
     elif kind not in ("blocks", "channels-last", "channels-last-blocks"):
         raise SystemExit(f"Unknown contender {contender!r}. See --help.")
     if kind.startswith("channels-last"):
@@ -104,6 +108,8 @@ def reserved_bytes(trainee: Trainee) -> int:
 def contenders_for(model: nn.Module, usual_share: float, options: argparse.Namespace) -> list[str]:
     if options.live:
         return [f"live:{usual_share}", "blocks", "live", *options.contenders]
+    if options.fused:
+        return ["compiled-blocks", "fused", "unfused", "inductor:0.3", "fused", "unfused", *options.contenders]
     if not options.peers:
         return options.contenders or [f"planned:{usual_share}", "blocks"]
     is_convolutional = sum(isinstance(layer, nn.Conv2d) for layer in model.modules()) > 1
@@ -123,8 +129,9 @@ def compare(name: str, options: argparse.Namespace) -> bool:
     for contender in contenders_for(model, usual_share, options):
         if contender == "planned":
             contender = f"planned:{min(usual_share, 100 * min(peaks.values()) // peaks['eager'] / 100)}"
-        if contender == "live":
-            contender = f"live:{10**6 * list(peaks.values())[-1] // peaks['eager'] / 10**6}"
+        if contender in PLANNED:
+            peer = next(each for each in reversed(peaks) if each.partition(":")[0] not in PLANNED)
+            contender = f"{contender}:{10**6 * peaks[peer] // peaks['eager'] / 10**6}"
         torch.cuda.empty_cache()  # or the copy's weights would pin large blocks, which would count as reserved
         prepared = prepare(copy.deepcopy(model), contender, peaks["eager"], options.time_limit)
         trainee = trainees[contender] = replace(eager, model=prepared)
@@ -160,6 +167,7 @@ def main() -> int:
     parser.add_argument("contenders", nargs="*")
     parser.add_argument("--peers", action="store_true", help="run the contenders of the table in docs/benchmarks.md")
     parser.add_argument("--live", action="store_true", help="run the contenders of the table for live capture")
+    parser.add_argument("--fused", action="store_true", help="run the contenders of the table for fused kernels")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size")
@@ -171,6 +179,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         if options.device == "cpu":  # other runs' measurements would include the page faults
             os.environ["CHECKMATE_CACHE"] = cache
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(cache, "inductor")  # so that a first step compiles
         every = LIVE_WORKLOADS if options.live else WORKLOADS
         sound = [compare(name, options) for name in (every if options.workload == "all" else [options.workload])]
     return 0 if all(sound) else 1

@@ -35,6 +35,17 @@ class NextTokenLoss(nn.Module):
         return self.net(tokens, labels=tokens, use_cache=False).loss
 
 
+class PreferenceLoss(NextTokenLoss):
+    """As in DPO, each even row should be likelier than the row after it. It also notes the accuracy, as trainers do."""
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits, following = self.net(tokens, use_cache=False).logits[:, :-1], tokens[:, 1:]
+        self.accuracy = logits.argmax(dim=2).eq(following).float().mean()
+        likelihoods = F.log_softmax(logits, dim=2).gather(2, following.unsqueeze(2)).flatten(1).sum(1)
+        chosen, rejected = likelihoods.view(-1, 2).unbind(1)
+        return F.softplus(0.01 * (rejected - chosen)).mean()
+
+
 class DoubleConv(nn.Sequential):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -121,12 +132,12 @@ def gpt2(scale: int = 1) -> Workload:
     return NextTokenLoss(transformers.GPT2LMHeadModel(config).train()), (torch.randint(8192, (4 * scale, 512)),)
 
 
-def _llama(scale: int = 1, *, batch: int, length: int, **sizes: int) -> Workload:
+def _llama(scale: int = 1, *, batch: int, length: int, loss: type[nn.Module] = NextTokenLoss, **sizes: int) -> Workload:
     import transformers
 
     config = transformers.LlamaConfig(max_position_embeddings=length, **sizes)
     tokens = torch.randint(config.vocab_size, (batch * scale, length))
-    return NextTokenLoss(transformers.LlamaForCausalLM(config).train()), (tokens,)
+    return loss(transformers.LlamaForCausalLM(config).train()), (tokens,)
 
 
 def mixtral(scale: int = 1) -> Workload:
@@ -181,7 +192,7 @@ def lstm(scale: int = 1) -> Workload:
     return ResidualLstm(nn.LSTM(128, 128) for _ in range(6)), (torch.randn(200, 32 * scale, 128),)
 
 
-# The logits set the first one's peak. The second has a long sequence, where a square mask would.
+# The logits set the first one's peak. The second has a long sequence, where one block's MLP does.
 llama = partial(
     _llama, batch=4, length=512, num_hidden_layers=12, hidden_size=256, intermediate_size=688, num_attention_heads=4,
     vocab_size=32000,
@@ -190,6 +201,7 @@ llama_long = partial(
     _llama, batch=2, length=4096, num_hidden_layers=4, hidden_size=128, intermediate_size=1024, num_attention_heads=2,
     vocab_size=256,
 )  # fmt: skip
+llama_preference = partial(llama, loss=PreferenceLoss)
 densenet121 = partial(_torchvision, "densenet121", batch=8)
 resnet50 = partial(_torchvision, "resnet50")
 googlenet = partial(_torchvision, "googlenet", aux_logits=False, init_weights=True)
@@ -207,7 +219,8 @@ WORKLOADS: dict[str, tuple[Callable[[int], Workload], float]] = {
     "vit": (vit, 0.3),
     "gpt2": (gpt2, 0.4),
     "llama": (llama, 0.3),
-    "llama_long": (llama_long, 0.34),
+    "llama_long": (llama_long, 0.15),
+    "llama_preference": (llama_preference, 0.33),
 }
 """Each with the share of eager's peak that it is usually run at."""
 
