@@ -25,7 +25,7 @@ from .._core.errors import CannotTrace
 from .._core.version import __version__
 from .._execute.codegen import standalone
 from .._graph import Graph, GraphVariant, Layout, Node, Ref, Value, map_leaves, runtime
-from .._rewrites.fusion.kernels import compilations
+from .._rewrites.fusion.kernels import first_calls
 from .._rewrites.slicing import slice_bytes
 from .._torch import private
 from .._torch.allocator import highest
@@ -294,7 +294,7 @@ class Profiler:
             self._hardware.before_first_use(variant.function, (variant.function, variant.name))
             return self._hardware.requests(run, self.rounding)
 
-        loaded = compilations()
+        calls = first_calls()
         with event.install_recorder("numba:compiler_lock") as compiling:
             seen = [requests()]
         if has_backward and self._hardware.is_asynchronous:
@@ -302,7 +302,7 @@ class Profiler:
         least, most = (
             max(highest(each, count) for each in seen) for count in (self.rounding.least, self.rounding.most)
         )
-        has_compiled = compiling.buffer or compilations() > loaded
+        has_compiled = compiling.buffer or first_calls() > calls
         is_usual = not (self._hardware.is_asynchronous or has_compiled or _may_have_started_up(variant, taken_s[0]))
         return Measurement(least, most, taken_s[0] if is_usual else None, surprises, not any(fixed))
 

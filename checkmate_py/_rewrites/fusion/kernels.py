@@ -87,6 +87,11 @@ def compilations() -> int:
     return _Kernel.loaded
 
 
+def first_calls() -> int:
+    """How many calls in this process have had to find their kernel, which can take longer than it runs."""
+    return _Kernel.found
+
+
 def _noted(stretch: Stretch, given: Sequence[Given]) -> tuple["_Form", Numbers]:
     name, (args, instructions), numbers = _split(stretch, given)
     if name not in _forms:
@@ -127,7 +132,7 @@ def _split(stretch: Stretch, given: Sequence[Given]) -> tuple[str, Any, Numbers]
 
 
 class _Kernel:
-    loaded = 0
+    loaded = found = 0
 
     def __init__(self, pattern: Pattern, compiled: private_inductor.Compiled) -> None:
         self.pattern, self._compiled, self._is_loaded = pattern, compiled, False
@@ -143,6 +148,7 @@ class _Kernel:
 
     def bound(self, numbers: Numbers) -> Call:
         self.load()
+        _Kernel.found += 1
         call, (sizes, floats) = self._compiled.call, ([numbers[at] for at in each] for each in self._free)
         return lambda *tensors: call(*sizes, *map(_scalar, floats), *tensors)
 
