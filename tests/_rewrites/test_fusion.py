@@ -18,6 +18,7 @@ from checkmate_py._graph import Layout
 from checkmate_py._measure.profile import Profiler
 from checkmate_py._rewrites import fusion, views
 from checkmate_py._rewrites.fusion import kernels
+from checkmate_py._rewrites.fusion.meanings import meaning
 from checkmate_py._rewrites.fusion.patterns import Pattern
 
 
@@ -158,6 +159,15 @@ def test_fuse_is_refused_without_a_trace_or_a_fused_schedule():
 def test_fuse_is_refused_without_a_compiler(no_compiler):
     with pytest.raises(cm.CheckmateError, match=r"no C\+\+ compiler"):
         optimized(stack(), fuse=True)(table())
+
+
+def test_the_kernels_tanh_is_right_to_rounding_and_saturates():
+    tanh = meaning(torch.ops.aten.tanh.default)
+    x = torch.cat([torch.linspace(-15, 15, 200_000), torch.logspace(-30, 30, 1000)])
+    torch.testing.assert_close(tanh(x).double(), x.double().tanh(), rtol=4e-7, atol=0)
+    assert torch.equal(tanh(x[x.abs() > 10]), x[x.abs() > 10].sign())
+    special = torch.tensor([math.nan, math.inf, -math.inf, 0])
+    torch.testing.assert_close(tanh(special), special.tanh(), rtol=0, atol=0, equal_nan=True)
 
 
 def layout_of(x):

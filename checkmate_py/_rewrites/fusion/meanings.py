@@ -4,6 +4,7 @@ None of them looks anything up by an index. A bad one would end the process ther
 """
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ _OTHER_OPS = frozenset(
 _ORDERS = {"ge", "gt", "le", "lt", "logical_and", "logical_not", "logical_or"}  # backward picks a piece with them
 _MEAN = 1
 _BLOCK_ROWS = 8
+# A minimax fit of tanh(x) / x as a ratio of polynomials in x², highest power first. Past its range it exceeds one.
+_TANH_ABOVE = (1.34198241e-08, 2.0661264e-05, 0.00349899616, 0.133839803, 1.0)
+_TANH_BELOW = (7.80473024e-07, 0.000329103851, 0.0258902067, 0.467173018, 1.0)
+_TANH_RANGE = 12.0
 
 
 def scaled_mask(flags: Tensor, factor: float, dtype: torch.dtype) -> Tensor:
@@ -73,6 +78,16 @@ def _sum(x: Tensor, dims: list[int] | None, keepdim: bool = False, dtype: torch.
     return total.to(dtype or x.dtype).view(*[1] * (x.ndim - 1) * keepdim, -1)
 
 
+def _tanh(x: Tensor) -> Tensor:
+    """On the CPU, Inductor calls a library for each vector. This is within 4e-7 of that, in a quarter of the time."""
+    if not x.is_cpu or not x.is_floating_point() or x.dtype == torch.float64:
+        return x.tanh()
+    near = x.float().clamp(-_TANH_RANGE, _TANH_RANGE)
+    square = near * near
+    above, below = (reduce(lambda total, term: total * square + term, each) for each in (_TANH_ABOVE, _TANH_BELOW))
+    return (near * above / below).clamp(-1, 1).to(x.dtype)
+
+
 def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
     """A tensor of its own, whose dimensions lie in memory in this order."""
     laid_out = x.permute(order).clone(memory_format=torch.contiguous_format)
@@ -84,6 +99,7 @@ _MEANINGS: dict[Any, Any] = {
     aten.nll_loss_backward.default: _likelihood_backward,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.sum.dim_IntList: _sum,
+    aten.tanh.default: _tanh,
 }
 _NUMBERS: dict[Any, tuple[int, ...]] = {
     views.reshape: (2,), views.narrow: (2, 3), views.expand: (1,), row_slices.spread: (2,), aten.full.default: (0,),
