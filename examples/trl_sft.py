@@ -13,11 +13,10 @@ import checkmate_py as cm
 SENTENCE = "a schedule says what to keep and what to compute again so that the step fits in the memory there is"
 
 
-def small_model():
+def small_model(vocab_size=384, num_hidden_layers=8):
     tokenizer = transformers.ByT5Tokenizer()
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer), hidden_size=16, intermediate_size=8192, num_hidden_layers=8, num_attention_heads=2
-    )
+    sizes = {"hidden_size": 16, "intermediate_size": 8192, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=vocab_size, num_hidden_layers=num_hidden_layers, **sizes)
     torch.manual_seed(0)
     return transformers.LlamaForCausalLM(config), tokenizer
 

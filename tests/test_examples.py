@@ -25,7 +25,9 @@ def run(tmp_path, monkeypatch, capsys):
 @pytest.mark.long
 @pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.glob("*.py")} - {"side_by_side", "demo"}))
 def test_each_example_trains_as_eager(name, run):
-    assert run(name).endswith("The training is the same.\n")
+    output = run(name)
+    assert output.endswith("The training is the same.\n")
+    assert name != "trl_dpo" or ("loss-head" in output and "row-slices" in output)
 
 
 def test_the_demo_trains(run):

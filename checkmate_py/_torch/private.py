@@ -85,6 +85,7 @@ def dynamo_settings() -> Iterator[None]:
             suppress_errors=False,
             optimize_ddp=False,  # it would cut the graph at each of DDP's buckets
             skip_fsdp_guards=False,
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # the model's own checkpoints run once
         ),
     ):
         yield

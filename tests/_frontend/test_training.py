@@ -132,6 +132,20 @@ def test_custom_functions_and_the_users_own_checkpoints():
     assert_trains_as_eager(Lambda(forward, a=perceptron(2), b=perceptron(2)), once(table))
 
 
+def test_a_checkpoint_that_changes_python_state_is_traced():
+    def block(self, x):
+        self.last = "block"
+        self.hidden = self.a(x)
+        return self.b(self.hidden)
+
+    def script(model):
+        model.last = None
+        return train(model, [table()]), model.last == "block", model.hidden
+
+    model = Lambda(lambda self, x: checkpoint(block, self, x, use_reentrant=False), a=perceptron(2), b=perceptron(2))
+    assert cm.schedules(assert_trains_as_eager(model, script, capture="trace"))[0].recomputed
+
+
 def test_outputs_without_a_gradient_leave_their_own_weights_without_one(device):
     def forward(self, x):
         hidden = self.trunk(x)
