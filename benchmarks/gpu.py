@@ -35,7 +35,7 @@ def jobs(scale: int) -> list[list[str]]:
     return [
         ["-m", "pytest", "-m", "cuda", "-q", "--tb=short", *workers],
         *(training(*workload) for workload in FIRST),
-        *(training(*workload, "inductor:0.3") for workload in FIRST),
+        *(training(*workload, "inductor:0.3", "fused") for workload in FIRST),
         *(training(*workload) for workload in LATER),
     ]
 

@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .._core.errors import CheckmateError
+from .._rewrites.fusion.kernels import Call, Onlooker
 from .._torch import private
 from .._torch.ops import is_pointwise
 from .distance import distance, is_continuous, widened
@@ -158,7 +159,7 @@ class Recording(_Watcher):
         self.trail.add(tensor, sample, pointwise_op)
 
 
-class Steering(_Watcher):
+class Steering(_Watcher, Onlooker):
     """Around the other step. It corrects distances under `reach`.
 
     `largest` is the largest correction, and `total` is what those in forward add up to, as independent errors.
@@ -179,6 +180,17 @@ class Steering(_Watcher):
                 tensor.data.copy_(contents)
                 self.largest = max(self.largest, far)
                 self.total = math.hypot(self.total, far if _in_forward() else 0)
+
+    def run_kernel(self, compiled: Call, op_by_op: Call) -> Sequence[Tensor]:
+        """Its ops are steered one by one, and whatever the kernel computes otherwise than they do is added back."""
+        steered = op_by_op()
+        with private.modes_set_aside():
+            for result, made, plain in zip(steered, compiled(), op_by_op(), strict=True):
+                if is_continuous(made):
+                    result.copy_(torch.where((error := made - plain).isfinite(), result + error, made))
+                else:
+                    result.copy_(torch.where(made == plain, result, made))
+        return steered
 
 
 def _in_forward() -> bool:

@@ -57,6 +57,14 @@ def test_solve_then_run(cli, model):
     assert (code, "bit for bit" in output, "(measured)" in output) == (0, True, True)
 
 
+def test_solve_fused_then_run(cli, all_fused_uncompiled):
+    code, output = cli("solve my_nets:with_inputs --budget 90% --fuse --time-limit 0.3 -o s.pkl")
+    assert (code, "ops are fused" in output) == (0, True)
+    assert cli("run my_nets:with_inputs s.pkl --check --steps 1")[0] == 0
+    code, output = cli("solve my_nets:with_inputs --budget 90% --fuse --exact")
+    assert (code, "cannot be had" in output) == (2, True)
+
+
 @pytest.mark.parametrize(("flag", "optimizer", "copies"), [("", "adamw", 2), ("--optimizer Momentum", "momentum", 1)])
 def test_solve_for_the_whole_memory_then_run(cli, flag, optimizer, copies, ambient):
     code, output = cli(f"solve my_nets:with_inputs --memory {ambient + 256 * 1024} {flag} --time-limit 0.3 -o s.pkl")

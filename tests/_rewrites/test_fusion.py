@@ -20,6 +20,7 @@ from checkmate_py._rewrites import fusion, views
 from checkmate_py._rewrites.fusion import kernels
 from checkmate_py._rewrites.fusion.meanings import meaning
 from checkmate_py._rewrites.fusion.patterns import Pattern
+from checkmate_py._torch.private_inductor import Compiled
 
 
 def is_fused(model):
@@ -97,6 +98,25 @@ def test_a_fused_language_model_trains_as_eager_at_changing_lengths(all_fused_un
     batches = [tokens(4, length) for length in (50, 31, 64)]
     ours = assert_trains_as_eager(token_model(2, 0.1).double(), lambda m: train(m, batches), 1e-6, "60%", fuse=True)
     assert is_fused(ours)
+
+
+@pytest.mark.parametrize("error", [0, 1e-3])
+def test_verify_tells_a_relu_that_rounding_flips_inside_a_kernel_from_a_wrong_kernel(error, all_fused, monkeypatch):
+    def wrong(function, *_):
+        return Compiled(lambda *given: [each * (1 + error) for each in function(*given)], lambda _: True, lambda: None)
+
+    def forward(self, x, edge):
+        y = self.a(x)
+        return self.b((y.tanh() - edge).relu() + y)
+
+    monkeypatch.setattr(kernels, "_forms", {})
+    monkeypatch.setattr("checkmate_py._torch.private_inductor.compile_function", wrong)
+    model, x = Lambda(forward, a=nn.Linear(16, 16), b=nn.Linear(16, 16)), table()
+    edge, ours = model.a(x).tanh().detach(), optimized(model, "300%", fuse=True)
+    assert bool(cm.verify(ours, (x, edge))) == (not error) and is_fused(ours)
+    for each in (model, ours):
+        each(x, edge).sum().backward()
+    assert not torch.allclose(ours.a.bias.grad, model.a.bias.grad, rtol=0.01)
 
 
 def test_backward_is_offered_to_compute_a_stored_value_again():

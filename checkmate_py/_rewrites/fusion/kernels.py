@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -47,6 +47,13 @@ class Stretch:
         return {}
 
 
+class Onlooker(private.TorchDispatchMode):
+    """A dispatch mode sees nothing of a kernel. One of these runs it, and can have its ops run one by one."""
+
+    def run_kernel(self, compiled: Call, op_by_op: Call) -> Sequence[Tensor]:
+        return compiled()
+
+
 def run(stretch: Stretch, *args: Any) -> Any:
     key = torch.get_num_threads(), *(arg if type(arg) is int else (arg.shape, arg.stride()) for arg in args)
     if (call := stretch.calls.get(key)) is None:
@@ -56,8 +63,18 @@ def run(stretch: Stretch, *args: Any) -> Any:
         with _compiling:
             form, numbers = _noted(stretch, given)
             call = stretch.calls[key] = form.kernel_for(numbers).bound(numbers)
-    made = call(*args[stretch.is_sliced :])
+    if onlookers := [mode for mode in private.dispatch_modes() if isinstance(mode, Onlooker)]:
+        op_by_op = partial(_op_by_op, stretch.instructions, stretch.outputs, args)
+        made = onlookers[0].run_kernel(partial(call, *args[stretch.is_sliced :]), op_by_op)
+    else:
+        made = call(*args[stretch.is_sliced :])
     return made[0] if len(made) == 1 else made
+
+
+def _op_by_op(instructions: Iterable[Instruction], outputs: Sequence[Slot], args: Iterable[Any]) -> list[Tensor]:
+    slots = dict(enumerate(args))
+    run_all([replace(each, function=meaning(each.function)) for each in instructions], slots)
+    return [slots[slot.number] for slot in outputs]
 
 
 def compile_all(calls: Iterable[tuple[Stretch, Sequence[Layout], bool]]) -> None:
@@ -202,9 +219,8 @@ class _Form:
 
         def function(*given: Any) -> list[Tensor]:
             fill, tensors = filler(given[:free]), iter(given[free:])
-            slots = dict(enumerate(next(tensors) if isinstance(arg, tuple) else arg for arg in fill(self._args)))
-            run_all([replace(i, function=meaning(i.function), args=fill(i.args)) for i in self._instructions], slots)
-            return [slots[slot.number] for slot in self._outputs]
+            args = [next(tensors) if isinstance(arg, tuple) else arg for arg in fill(self._args)]
+            return _op_by_op([replace(i, args=fill(i.args)) for i in self._instructions], self._outputs, args)
 
         with private.without_autocast():
             sizes = [typical[at] for at in pattern.symbols]
