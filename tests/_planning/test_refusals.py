@@ -46,7 +46,7 @@ def test_large_logits():
     assert re.search(r"test_refusals\.py:\d+.*lm_head.*drop_logits=True", refusal(Language("both"), tokens(), 2**20))
     assert fits(Language("both"), tokens(), 2**20, drop_logits=True)
     text = refusal(Language("logits"), tokens(), 2**20)
-    assert "return the cross-entropy" in text and "drop_logits" not in text
+    assert "return the loss in place of the outputs" in text and "drop_logits" not in text
     assert fits(Language("loss"), tokens(), 2**20)
     text = refusal(Language("both"), tokens(), 7 * 2**20, capture="live")
     assert "return only the loss" in text and "drop_logits" not in text

@@ -409,7 +409,7 @@ def test_max_batch_ends_at_the_cards_size():
     leave_free(1024 * MIB)
     model = Scored(nn.Sequential(nn.Linear(16, 2**16), nn.Tanh(), nn.Linear(2**16, 16))).cuda()
     weights = [weight.data_ptr() for weight in model.parameters()]
-    limit = cm.max_batch(model, noise(4, 16), memory="1GiB", time_limit=0.05)
+    limit = cm.max_batch(model, noise(4, 16), memory="1GiB", time_limit=0.05, without=["row-slices"])
     room_bytes, row_bytes = 1024 * MIB - hardware(torch.device("cuda", 0)).margin_bytes(1024 * MIB), 4 * 2**16
     assert 0.8 * room_bytes < 3 * row_bytes * limit.eager_batch < room_bytes
     assert limit.eager_batch < limit.batch < room_bytes / (2 * row_bytes) and limit.measured_bytes <= room_bytes
