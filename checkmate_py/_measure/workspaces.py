@@ -16,7 +16,7 @@ from .._rewrites import views
 from .._rewrites.slicing import row_slices
 from .._torch import private
 from .._torch.ops import is_pointwise, product_kind
-from .._variants import bit_kernels, bits, norm_kernels, norms
+from .._variants import bit_kernels, bits, draws, norm_kernels, norms
 from .profile import signature
 
 # PyTorch's own kernels for these allocate their results, and at most some copies of their tensors or of their rows.
@@ -34,7 +34,7 @@ _STEADY_ON_CPU = {
     "scaled_dot_product_flash_attention_for_cpu_backward", "sum",
 }  # fmt: skip
 _OWN = {module.__name__ for module in (bits, runtime, views)}
-_OWN_ON_CPU = {module.__name__ for module in (bit_kernels, norm_kernels, norms, row_slices)}
+_OWN_ON_CPU = {module.__name__ for module in (bit_kernels, draws, norm_kernels, norms, row_slices)}
 
 _FARTHEST = 2  # a bound from sizes that are larger by more than this is used only if it is small
 _SMALL_SHARE, _SMALL_BYTES = 1 / 16, 2048  # of the op's tensors, and for a few scalars

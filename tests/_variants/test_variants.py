@@ -12,7 +12,7 @@ from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._execute.codegen import standalone
-from checkmate_py._variants import PROVIDERS, norm_kernels, threads
+from checkmate_py._variants import PROVIDERS, draws, norm_kernels, threads
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -117,6 +117,7 @@ EXAMPLES = {
     "compact_pool_indices": [*POOLS, (layer(nn.MaxPool3d(2)), (2, 2, 6, 8, 10))],
     "mask_bits": [*DROPOUTS, (after_a_layer(lambda _, x: torch.where(x > 0, x, x * x)), (5, 13))],
     "dropout_from_bits": DROPOUTS,
+    "compiled_draw": [*DROPOUTS, (after_a_layer(lambda _, x: F.dropout(last(x), 0.1)), (3, 5, 47, 49))],
     "pointwise_in_place": [
         (after_a_layer(lambda _, x: F.gelu(x).tanh() - x.sigmoid() * F.silu(x) / (x * x + 1)), (7, 37)),
         (after_a_layer(lambda _, x: torch.where(x > 0, x.exp(), F.leaky_relu(x)).masked_fill(x < -1, 2)), (7, 37)),
@@ -195,6 +196,7 @@ def checked_variants(model, shape, dtype, device):
                     values[value] = torch.empty_strided(size, stride, dtype=dtype, device=device).normal_()
                 continue
             for variant in node.variants:
+                torch.manual_seed(len(node.name))
                 for value, tensor in run(variant, inputs, values).items():
                     if value in values:
                         check(tensor, values[value], variant.exact)
@@ -213,12 +215,27 @@ def test_variants_compute_what_eager_computes(provider, dtype, device):
     offered &= provider != "dropout_from_bits" or device == "cpu"
     # On CUDA, the statistics of half-precision weights are single.
     offered &= (provider, dtype, device) != ("batch_norm_from_statistics", torch.bfloat16, "cuda")
-    signs = {"from-bits"} if provider == "dropout_from_bits" else {family, "from-input"}
+    signs = {"dropout_from_bits": {"from-bits"}, "compiled_draw": {"compiled-draw"}}.get(
+        provider, {family, "from-input"}
+    )
     for model, shape in EXAMPLES[provider]:
         compared = checked_variants(model, shape, dtype, device)
         assert bool(compared & signs) == offered, f"{provider} on {model}"
         names |= compared
     assert names >= NAMES.get(provider, set())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
+@pytest.mark.parametrize("words_before", [0, 1, 2, 623, 624])
+def test_compiled_draws_follow_the_generators_stream(dtype, words_before):
+    """`rand` in float64 makes a number of two words as the draw does."""
+    ours, theirs = (torch.Generator().manual_seed(words_before) for _ in range(2))
+    for generator in (ours, theirs):
+        torch.rand(words_before, generator=generator)
+    for count, chance in ((0, 0.5), (1, 0.5), (311, 0.0), (312, 1.0), (313, 1e-2), (5000, 0.9)):
+        draws.bernoulli(got := torch.empty(count, dtype=dtype), chance, ours)
+        assert torch.equal(got, (torch.rand(count, dtype=torch.float64, generator=theirs) < chance).to(dtype))
+        assert torch.equal(ours.get_state(), theirs.get_state())
 
 
 def test_compiled_kernels_leave_storages_resizable():
