@@ -441,6 +441,18 @@ def test_cudnns_norm_gets_dense_tensors_in_one_layout(batch, channels_last):
         assert share < 1 or next(iter(seen[8]))[1] == 1
 
 
+@pytest.mark.parametrize("kind", ["norms", "attention"])
+def test_fused_regions_hold_the_budget_and_never_wait(kind, all_fused_uncompiled):
+    if kind == "norms":
+        model, x = Scored(convnet(3, 0.1, width=16)).cuda(), images(8, 32, "cuda")
+    else:
+        layers = (nn.TransformerEncoderLayer(64, 2, 128, batch_first=True) for _ in range(2))
+        model, x = Scored(nn.Sequential(*layers)).to("cuda", torch.bfloat16), noise(4, 128, 64).bfloat16()
+    assert_within_budget(ours := optimized(model, "150%", fuse=True), x)
+    assert "fuse" in cm.schedules(ours)[0].rewrites and not waits_in(lambda: ours(x).backward())
+    assert not kernels_of(ours, x, part="cudnn_batch_norm")
+
+
 def test_back_end_flags_that_change_are_followed_within_the_budget():
     def forward(self, x):
         heads = self.net(x).flatten(2).mT.unflatten(2, (2, 8)).transpose(1, 2).contiguous()
