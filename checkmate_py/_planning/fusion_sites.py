@@ -8,8 +8,8 @@ import networkx as nx
 
 from .._core.errors import CheckmateError
 from .._graph import Graph, Node
-from .._measure.profile import CannotMeasure, Profiler, signature
-from .._rewrites import SLICES, fusion
+from .._measure.profile import CannotMeasure, Profiler, least_bytes, signature
+from .._rewrites import fusion
 from .._rewrites.fusion import FUSE, Fused, kernels
 from .._rewrites.slicing import slice_bytes
 from .._variants import with_variants
@@ -18,7 +18,7 @@ log = logging.getLogger("checkmate_py")
 
 _LEAST_SHARE = 1 / 200  # of the bytes that a step moves. Compiling takes a second or two for each form
 _SLACK, _SLACK_S = 1.05, 5e-5  # a kernel that is about as fast as its ops still saves their memory
-_USUAL = {"", "in-place", "compiled", FUSE, *SLICES}
+_USUAL = {"", "in-place", "compiled", FUSE}
 
 _Form = list[Fused]
 """Regions that share their kernels."""
@@ -29,10 +29,10 @@ def fusion_sites(graph: Graph, profiler: Profiler, without: Collection[str], is_
 
     A norm's own kernel is hard to beat. So a region that loses with one is tried again without it.
     """
-    least_bytes, sites = _LEAST_SHARE * _moved_bytes(graph.nodes), set[str]()
+    worthwhile_bytes, sites = _LEAST_SHARE * _moved_bytes(graph.nodes), set[str]()
     for family in _families(fusion.regions(graph)[1]):
         members = [node for form in family for node in _members(form)]
-        sites.update(node.name for node in members if _moved_bytes(members) >= least_bytes)
+        sites.update(node.name for node in members if _moved_bytes(members) >= worthwhile_bytes)
     scales = _Scales(graph, profiler, _USUAL.difference(without), is_tight)
     gains = scales.weigh(sites)
     if scales.failures and len(scales.failures) == sum(map(len, gains)):
@@ -73,8 +73,10 @@ class _Scales:
             return -float("inf")
 
     def _best_s(self, graph: Graph, node: Node) -> float:
+        """One count of slices shows whether their kernels pay, and each would take a good part of a step."""
         usual = [v for v in node.variants if v.family in self._families and not (v.frugal or v.spare)]
-        found = self._profiler.measure(graph, node, usual or node.variants[:1])
+        fitting = [v for v in node.variants if least_bytes(v) <= self._profiler.room_bytes]
+        found = self._profiler.measure(graph, node, usual or fitting[:1])
         return min((each.time_s or 0.0 for each in found if each), default=1e6)
 
 
