@@ -157,7 +157,7 @@ def compare(name: str, options: argparse.Namespace) -> bool:
         if eager.device.type == "cuda":
             memory += f"  reserved {format_bytes(reserved_bytes(trainee)):>10}"
         speed = f"{format_seconds(times[contender]):>9} x{times[contender] / times['eager']:.2f}"
-        print(f"{name:16}{contender:21}memory {memory}  step {speed}  {notes[contender]}", flush=True)
+        print(f"{name:17}{contender:21}memory {memory}  step {speed}  {notes[contender]}", flush=True)
     return sound
 
 
