@@ -29,13 +29,13 @@ _STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u
 def compiled_draw(node: Node, context: Context) -> Iterator[GraphVariant]:
     """Where the kernel is of no use, a stored schedule that names it runs eager's."""
     variant = node.variants[0]
-    if variant.function is not _DRAW or variant.kwargs.get("generator") or len(variant.args) != 2:
+    if variant.function is not _DRAW or variant.kwargs.get("generator"):
         return
-    out, chance = variant.args
+    out, chance = (*variant.args, 0.5)[:2]  # a trace leaves the default out
     is_plain = out.covers and out.layout.is_dense and out.layout.dtype in (torch.float32, torch.uint8)
     if is_plain and out.layout.device.type == "cpu" and isinstance(chance, float) and 0 <= chance <= 1:
         if at_first_shape(out.layout.numel) >= _LEAST_ELEMENTS and _draws_as_eager():
-            yield replace(variant, name="compiled-draw", function=bernoulli)
+            yield replace(variant, name="compiled-draw", function=bernoulli, args=(out, chance))
         else:
             yield replace(variant, name="compiled-draw", spare=True)
 

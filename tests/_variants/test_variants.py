@@ -117,7 +117,7 @@ EXAMPLES = {
     "compact_pool_indices": [*POOLS, (layer(nn.MaxPool3d(2)), (2, 2, 6, 8, 10))],
     "mask_bits": [*DROPOUTS, (after_a_layer(lambda _, x: torch.where(x > 0, x, x * x)), (5, 13))],
     "dropout_from_bits": DROPOUTS,
-    "compiled_draw": [*DROPOUTS, (after_a_layer(lambda _, x: F.dropout(last(x), 0.1)), (3, 5, 47, 49))],
+    "compiled_draw": [*DROPOUTS, (after_a_layer(lambda _, x: F.dropout(last(x), 0.1) + F.dropout(x)), (3, 5, 47, 49))],
     "pointwise_in_place": [
         (after_a_layer(lambda _, x: F.gelu(x).tanh() - x.sigmoid() * F.silu(x) / (x * x + 1)), (7, 37)),
         (after_a_layer(lambda _, x: torch.where(x > 0, x.exp(), F.leaky_relu(x)).masked_fill(x < -1, 2)), (7, 37)),

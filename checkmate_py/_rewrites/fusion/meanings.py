@@ -4,7 +4,6 @@ None of them looks anything up by an index. A bad one would end the process ther
 """
 
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import torch
@@ -83,9 +82,15 @@ def _tanh(x: Tensor) -> Tensor:
     if not x.is_cpu or not x.is_floating_point() or x.dtype == torch.float64:
         return x.tanh()
     near = x.float().clamp(-_TANH_RANGE, _TANH_RANGE)
-    square = near * near
-    above, below = (reduce(lambda total, term: total * square + term, each) for each in (_TANH_ABOVE, _TANH_BELOW))
+    above, below = (_polynomial(terms, near * near) for terms in (_TANH_ABOVE, _TANH_BELOW))
     return (near * above / below).clamp(-1, 1).to(x.dtype)
+
+
+def _polynomial(terms: tuple[float, ...], x: Tensor) -> Tensor:
+    total = terms[0] * x + terms[1]
+    for term in terms[2:]:
+        total = total * x + term
+    return total
 
 
 def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
