@@ -106,7 +106,7 @@ def study(name: str, options: argparse.Namespace) -> bool:
                 break
             smallest -= CAP_STEP
         figures = f"{allocated / MIB:9.0f} MiB {reserved / allocated:9.2f} {limit / allocated:6.2f}"
-        print(f"{name:16}{kind:9}{figures} {f'{smallest:13.2f}' if is_trained else ' OUT OF MEMORY'}", flush=True)
+        print(f"{name:17}{kind:9}{figures} {f'{smallest:13.2f}' if is_trained else ' OUT OF MEMORY'}", flush=True)
     return holds
 
 
@@ -119,7 +119,7 @@ def main() -> int:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("Run this on a GPU, or through tests/null_gpu/run.")
-    print(f"{'model':16}{'sizes':9}{'allocated':>13} {'reserved':>9} {'limit':>6} {'smallest cap':>13}", flush=True)
+    print(f"{'model':17}{'sizes':9}{'allocated':>13} {'reserved':>9} {'limit':>6} {'smallest cap':>13}", flush=True)
     holds = True
     for name in options.names or MODELS:  # each in a new process, as a tight run switches the allocator
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -31,7 +31,7 @@ def compiled_draw(node: Node, context: Context) -> Iterator[GraphVariant]:
     variant = node.variants[0]
     if variant.function is not _DRAW or variant.kwargs.get("generator"):
         return
-    out, chance = (*variant.args, 0.5)[:2]  # a trace leaves the default out
+    out, chance = variant.args[0], (*variant.args, 0.5)[1]  # a trace leaves the default out
     is_plain = out.covers and out.layout.is_dense and out.layout.dtype in (torch.float32, torch.uint8)
     if is_plain and out.layout.device.type == "cpu" and isinstance(chance, float) and 0 <= chance <= 1:
         if at_first_shape(out.layout.numel) >= _LEAST_ELEMENTS and _draws_as_eager():
