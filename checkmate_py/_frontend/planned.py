@@ -13,7 +13,7 @@ from .._core.errors import CannotTrace
 from .._planning.captured import Call
 from .._planning.options import note_not_fused
 from .._planning.planner import Planner, planner_from_data, planner_to_data
-from .._torch.private_dynamo import compile_again, never_a_first_frame, watching_frames
+from .._torch.private_dynamo import compile_again, is_exporting, never_a_first_frame, watching_frames
 from .checkpoints import plain_layers, switchable
 from .compiled import compiled_frame, obstacle
 from .engine import Engine, is_capturing, is_recording, start_engine
@@ -169,7 +169,7 @@ class PlannedForward:
 
 def is_being_converted(args: tuple[Any, ...]) -> bool:
     """Whether `torch.export`, `torch.jit.trace` or `torch.fx` is reading the model. They get its own `forward`."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or any(isinstance(a, torch.fx.Proxy) for a in args)
+    return is_exporting() or torch.jit.is_tracing() or any(isinstance(a, torch.fx.Proxy) for a in args)
 
 
 def own_forward_of(module: nn.Module) -> Callable[..., Any] | None:

@@ -177,6 +177,11 @@ watching_frames = torch._C._dynamo.eval_frame.get_eval_frame_callback
 """Returns something true inside a `torch.compile`. It has no frame of its own, which Dynamo would compile."""
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function says yes to any trace of Dynamo's."""
+    return torch.compiler._is_exporting_flag
+
+
 def never_a_first_frame(function: F) -> F:
     """Dynamo starts no trace at this function. It still follows a call of it, and starts at what the function calls."""
     eval_frame.skip_code(function.__code__)
