@@ -32,7 +32,8 @@ def fusion_sites(graph: Graph, profiler: Profiler, without: Collection[str], is_
     worthwhile_bytes, sites = _LEAST_SHARE * _moved_bytes(graph.nodes), set[str]()
     for family in _families(fusion.regions(graph)[1]):
         members = [node for form in family for node in _members(form)]
-        sites.update(node.name for node in members if _moved_bytes(members) >= worthwhile_bytes)
+        if _moved_bytes(members) >= worthwhile_bytes:
+            sites.update(node.name for node in members)
     scales = _Scales(graph, profiler, _USUAL.difference(without), is_tight)
     gains = scales.weigh(sites)
     if scales.failures and len(scales.failures) == sum(map(len, gains)):

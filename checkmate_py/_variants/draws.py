@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,12 +44,17 @@ def compiled_draw(node: Node, context: Context) -> Iterator[GraphVariant]:
 def bernoulli(out: Tensor, chance: float, generator: torch.Generator | None = None) -> None:
     generator = generator or torch.default_generator
     state = generator.get_state()
-    twister = flat_array(state)[: _STATE.itemsize].view(_STATE)[0]
+    twister = _twister_in(state)
     words, at = twister["words"].astype(np.uint32), draw_loops.WORDS + 1 - int(twister["left"])
     if out.numel():
         at = draw_loops.bernoulli(words, at, math.ceil(chance * 2**53), flat_array(out))
         twister["words"], twister["next"], twister["left"] = words, at, draw_loops.WORDS + 1 - at
         generator.set_state(state)
+
+
+def _twister_in(state: Tensor) -> Any:
+    """A record of `_STATE`, whose fields write to the state."""
+    return flat_array(state)[: _STATE.itemsize].view(_STATE)[0]
 
 
 @cache
@@ -57,8 +63,7 @@ def _draws_as_eager() -> bool:
     ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
     got, want = (torch.zeros(1000, dtype=torch.float32, device="cpu") for _ in range(2))
     want.bernoulli_(0.3, generator=theirs)
-    twister = flat_array(theirs.get_state())[: _STATE.itemsize].view(_STATE)[0]
-    if twister["next"] != 2 * len(want) % draw_loops.WORDS:
+    if _twister_in(theirs.get_state())["next"] != 2 * len(want) % draw_loops.WORDS:
         return False
     bernoulli(got, 0.3, ours)
     return torch.equal(got, want) and torch.equal(ours.get_state(), theirs.get_state())

@@ -82,8 +82,8 @@ def _tanh(x: Tensor) -> Tensor:
     if not x.is_cpu or not x.is_floating_point() or x.dtype == torch.float64:
         return x.tanh()
     near = x.float().clamp(-_TANH_RANGE, _TANH_RANGE)
-    above, below = (_polynomial(terms, near * near) for terms in (_TANH_ABOVE, _TANH_BELOW))
-    return (near * above / below).clamp(-1, 1).to(x.dtype)
+    square = near * near
+    return (near * _polynomial(_TANH_ABOVE, square) / _polynomial(_TANH_BELOW, square)).clamp(-1, 1).to(x.dtype)
 
 
 def _polynomial(terms: tuple[float, ...], x: Tensor) -> Tensor:
