@@ -13,7 +13,7 @@ from ._core.errors import BudgetTooSmall, CheckmateError
 from ._core.version import __version__ as __version__
 
 if _TYPE_CHECKING:
-    from ._core.problem import Problem, load_problem
+    from ._core.problem import Op, Problem, Step, Variant, load_problem
     from ._core.schedule import Schedule, load
     from ._core.simulator import simulate
     from ._core.solution import Solution
@@ -27,13 +27,16 @@ if _TYPE_CHECKING:
     from ._studies.report import report
 
 __all__ = [
-    "BudgetTooSmall", "CheckmateError", "Problem", "Schedule", "Solution", "compare", "extract", "freeze",
-    "generated_code", "load", "load_problem", "max_batch", "optimize", "plan", "report", "restore", "schedules",
-    "share_buffers", "simulate", "solve", "verify",
+    "BudgetTooSmall", "CheckmateError", "Op", "Problem", "Schedule", "Solution", "Step", "Variant", "compare",
+    "extract", "freeze", "generated_code", "load", "load_problem", "max_batch", "optimize", "plan", "report", "restore",
+    "schedules", "share_buffers", "simulate", "solve", "verify",
 ]  # fmt: skip
 
 _HOMES = {
+    "Op": "_core.problem",
     "Problem": "_core.problem",
+    "Step": "_core.problem",
+    "Variant": "_core.problem",
     "load_problem": "_core.problem",
     "Schedule": "_core.schedule",
     "load": "_core.schedule",

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 from .._core.budget import format_seconds, is_like_a_percentage, parse_budget, unit_hint
 from .._core.errors import BudgetTooSmall, CheckmateError
-from .._core.schedule import check_schedule_name, load
-from .._frontend.api import extract, optimize, plan
+from .._core.schedule import Schedule, check_schedule_name, planned_for
+from .._frontend.api import check_runnable, extract, optimize, plan
 from .._frontend.verify import Verdict, as_eager, verify
 from .._measure.trainee import median_times_s
 from .._planning.account import Account
@@ -16,29 +18,32 @@ from .._rewrites import RELEASE
 from .flags import solver_options
 from .models import build, own_faults_named
 from .outputs import check_outputs
+from .problems import given_schedule
 from .shapes import parse_input
 
 CHECK_FAILED = 1
 
 
 def solve(options: argparse.Namespace) -> int:
-    _check_options(options)
+    _check_options(options, for_solver := solver_options(options))
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
     with own_faults_named(trainee), _without_second_hint(options.budget):
         schedule = plan(
             trainee.model, trainee.args, trainee.kwargs, options.budget, memory=options.memory,
             optimizer=options.optimizer or (options.memory and "adamw"), exact=options.exact, reserve=options.reserve,
             drop_logits=options.drop_logits, arena=options.arena, capture=options.capture, fuse=options.fuse,
-            **solver_options(options),
+            **for_solver,
         )  # fmt: skip
-    print(schedule)
-    if options.output:
-        schedule.save(options.output)
-        print(f"Wrote {options.output}")
+    problem = replace(schedule.problem, eager_peak_bytes=schedule.eager_peak_bytes)  # which rewrites may have moved
+    print(schedule := replace(schedule, problem=problem, model=options.model))
+    for path, result in ((options.output, schedule), (options.write_problem, schedule.problem)):
+        if path:
+            result.save(path)
+            print(f"Wrote {path}")
     return 0
 
 
-def _check_options(options: argparse.Namespace) -> None:
+def _check_options(options: argparse.Namespace, for_solver: dict[str, Any]) -> None:
     """Refuse before the long work."""
     if options.budget is None:
         Account.read(options.memory, options.optimizer)
@@ -46,7 +51,7 @@ def _check_options(options: argparse.Namespace) -> None:
         raise CheckmateError("A budget is for the pass alone, and counts no optimizer. Use --memory with --optimizer.")
     else:
         parse_budget(options.budget)
-    Options.read(1, solver_options(options), options.exact, options.reserve, capture=options.capture, fuse=options.fuse)
+    Options.read(1, for_solver, options.exact, options.reserve, capture=options.capture, fuse=options.fuse)
     check_outputs(options, check_schedule_name)
 
 
@@ -67,20 +72,32 @@ def export(options: argparse.Namespace) -> int:
     trainee = build(options.model, [parse_input(text) for text in options.input], options.device)
     with own_faults_named(trainee):
         problem = extract(trainee.model, trainee.args, trainee.kwargs, exact=options.exact, capture=options.capture)
-    problem.save(options.output)
+    replace(problem, origin=problem.origin and replace(problem.origin, model=options.model)).save(options.output)
     print(f"Wrote {options.output}: {len(problem.ops)} ops, {len(problem.values)} values, timed on {problem.device}")
     return 0
+
+
+@contextlib.contextmanager
+def _saying_what_it_is_for(schedule: Schedule, model: str) -> Iterator[None]:
+    """Another model can fail in any way on the schedule's inputs, before the two graphs are ever compared."""
+    try:
+        yield
+    except CheckmateError as error:
+        if model == schedule.model or planned_for(schedule) in str(error):
+            raise
+        raise CheckmateError(f"{error}\nThe schedule was planned for {planned_for(schedule)}.") from error
 
 
 def run(options: argparse.Namespace) -> int:
     if options.steps < 1:
         raise CheckmateError(f"--steps must be at least 1, found {options.steps}.")
-    schedule = load(options.schedule)
-    typed = [parse_input(text) for text in options.input]
-    trainee = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
-    optimize(trainee.model, schedule=schedule, capture=options.capture)
-    with own_faults_named(trainee):
-        trainee.step()
+    schedule, typed = given_schedule(options), [parse_input(text) for text in options.input]
+    check_runnable(schedule)
+    with _saying_what_it_is_for(schedule, options.model):
+        trainee = build(options.model, typed, options.device or schedule.device_type, schedule.inputs)
+        optimize(trainee.model, schedule=schedule, capture=options.capture)
+        with own_faults_named(trainee):
+            trainee.step()
     if options.check:
         verdict = verify(trainee.model, trainee.args, trainee.kwargs)
         print(verdict)

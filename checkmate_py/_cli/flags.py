@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from .._core.errors import CheckmateError, brief
+from .sources import solver_named
 
 # 1,5GB and 62,5% and 1,500.5MB; 0,4; 600,000; and 1,000,000,2GB
 _COMMA_IN_A_NUMBER = re.compile(
@@ -33,7 +34,7 @@ class Budgets(Names):
 
 _LIST: dict[str, Any] = {"action": Names}
 _FLAGS: dict[str, dict[str, Any]] = {
-    "solver": {"metavar": "NAME", "help": "auto (the default), or a baseline such as checkmate, monet or rotor"},
+    "solver": {"metavar": "NAME", "help": "auto (the default), a baseline such as rotor, or your file.py:function"},
     "time_limit": {"type": float, "metavar": "SECONDS", "help": "default: until little is gained, at most 30"},
     "seed": {"type": int, "help": "default: 0"},
     "work": {"type": int, "metavar": "MOVES", "help": "search moves for each op, in place of a time limit: repeatable"},
@@ -54,4 +55,5 @@ def add_solver_flags(command: argparse.ArgumentParser, with_solver: bool) -> Non
 
 
 def solver_options(options: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _FLAGS if getattr(options, name, None) is not None}
+    given = {name: getattr(options, name) for name in _FLAGS if getattr(options, name, None) is not None}
+    return given | ({"solver": solver_named(given["solver"])} if "solver" in given else {})

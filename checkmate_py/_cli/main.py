@@ -40,12 +40,16 @@ def _parser() -> argparse.ArgumentParser:
         commands.add_parser(name, help=summary, description=summary) for name, (*_, summary) in _COMMANDS.items()
     )
     for command in (solve, run, export, compare, max_batch):
-        command.add_argument("model", help=_MODEL_HELP + (", or a problem file" if command is compare else ""))
+        command.add_argument(
+            "model", help=_MODEL_HELP + (", or a problem or schedule file" if command is compare else "")
+        )
         command.add_argument("--input", action="append", default=[], metavar="SHAPE", help=_INPUT_HELP)
         command.add_argument("--device", help="cpu or cuda (default: the schedule's, or where the model is built)")
     solve_problem.add_argument("problem", help="a problem file")
     for command in (run, report):
-        command.add_argument("schedule", help="a .pkl or .json schedule")
+        command.add_argument("schedule", help="a .pkl or .json schedule or, with --problem, a file of steps")
+        command.add_argument("--problem", metavar="FILE", help="the problem that the steps are for")
+        command.add_argument("--budget", help="with --problem (default: the steps file's, or else the steps' own peak)")
     solve_problem.add_argument("--budget", required=True, help=_BUDGET_HELP)
     limit = solve.add_mutually_exclusive_group(required=True)
     limit.add_argument("--budget", help=_BUDGET_HELP)
@@ -65,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "-o", "--output", required=command is export, metavar="FILE", help=f"where to write {what}"
         )
+    solve.add_argument("--write-problem", metavar="FILE", help="also write the problem that the schedule solves")
     solve.add_argument("--reserve", default="0", metavar="SIZE", help="bytes to leave for a loss outside the model")
     solve.add_argument("--arena", action="store_true", help="keep one block of memory between steps")
     solve.add_argument("--fuse", action="store_true", help="compile pointwise ops, reductions and norms with Inductor")
@@ -76,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_study_flags(compare: argparse.ArgumentParser, max_batch: argparse.ArgumentParser) -> None:
     compare.add_argument("--budgets", nargs="+", action=Budgets, metavar="BUDGET", help="default: 80%% 60%% 45%% 33%%")
-    compare.add_argument("--solvers", nargs="+", action=Names, metavar="NAME", help="default: all")
+    compare.add_argument("--solvers", nargs="+", action=Names, metavar="NAME", help="default: all that ship")
     compare.add_argument("--measure", action="store_true", help="run each schedule, beside PyTorch's own methods")
     compare.add_argument("--jobs", type=int, help="cores to use (default: all)")
     compare.add_argument("-o", "--output", action="append", default=[], metavar="FILE", help=".csv, .png, .svg or .pdf")

@@ -3,11 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
-import os
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +16,7 @@ from .._studies.faults import fault_of, reason_of
 from .._torch import private
 from .._torch.device import is_out_of_memory
 from .shapes import keyword_of, make_input
+from .sources import function_in
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, file.py:function or package.module:function"
 
@@ -77,10 +74,7 @@ def _make(name: str) -> Any:
             return _extra("timm").create_model(item, pretrained=False).train()
         if source == "hf":
             return _hugging_face(item).train()
-        module = _module(source)
-        if not callable(getattr(module, item, None)):
-            raise CheckmateError(f"{source} has no function {brief(item)}.")
-        return getattr(module, item)()
+        return function_in(source, item, "model")()
     except CheckmateError:
         raise
     except Exception as error:  # the user's code, or a model library's, can raise anything
@@ -102,21 +96,6 @@ def _hugging_face(name: str) -> nn.Module:
     if isinstance(architecture, type) and issubclass(architecture, transformers.PreTrainedModel):
         return architecture(config)
     return transformers.AutoModel.from_config(config, trust_remote_code=False)
-
-
-def _module(source: str) -> ModuleType:
-    if not source.endswith(".py"):
-        sys.path.insert(0, os.getcwd())  # as `python -m` does
-        return importlib.import_module(source)
-    path = Path(source).expanduser().resolve()
-    if not path.is_file():
-        raise CheckmateError(f"There is no file {source}.")
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location("_checkmate_model", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _split(name: str, made: Any) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:

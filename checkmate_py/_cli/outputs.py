@@ -11,7 +11,8 @@ from .._core.paths import as_path, check_writable, is_same_file
 def check_outputs(options: argparse.Namespace, check_name: Callable[[str], object] = as_path) -> None:
     """`check_name` refuses a name for -o that has the wrong ending."""
     named = options.output if isinstance(options.output, list) else [options.output]
-    outputs = [path for path in (*named, getattr(options, "write_model", None)) if path is not None]
+    others = [getattr(options, name, None) for name in ("write_model", "write_problem")]
+    outputs = [path for path in (*named, *others) if path is not None]
     for at, path in enumerate(outputs):
         for read in _inputs(options):
             if is_same_file(path, read):
@@ -25,10 +26,11 @@ def check_outputs(options: argparse.Namespace, check_name: Callable[[str], objec
 
 
 def _inputs(options: argparse.Namespace) -> list[str]:
-    paths = [getattr(options, name, "") for name in ("problem", "schedule", "model")]
-    if model := paths[-1]:
-        source = model.rpartition(":")[0]
+    paths = [getattr(options, name, None) or "" for name in ("problem", "schedule", "model")]
+    model, solvers = paths[-1], [getattr(options, "solver", None) or "", *(getattr(options, "solvers", None) or ())]
+    for source in filter(None, (name.rpartition(":")[0] for name in (model, *solvers))):
         module = source.replace(".", os.sep)
         paths += [source, f"{module}.py", os.path.join(module, "__init__.py")]
+    if model:
         paths += [os.path.join(model.removeprefix("hf:"), "config.json")]
     return [path for path in paths if os.path.isfile(os.path.expanduser(path))]

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._core.problem import load_problem
-from .._core.schedule import check_schedule_name, load
+from .._core.schedule import check_schedule_name
 from .._studies.comparison import BUDGETS, compare
 from .._studies.report import check_page_name, report
 from .._studies.table import check_name
 from .flags import solver_options
 from .outputs import check_outputs
+from .problems import given_schedule
+from .sources import solver_named
 
 
 @contextlib.contextmanager
@@ -29,10 +30,11 @@ def _model(options: argparse.Namespace) -> Iterator[tuple[Any, Any, Any]]:
 
 def compare_solvers(options: argparse.Namespace) -> int:
     check_outputs(options, check_name)
-    is_file = options.model.lower().endswith(".json") or os.path.isfile(options.model)
-    with contextlib.nullcontext((load_problem(options.model), (), None)) if is_file else _model(options) as call:
+    is_file = options.model.lower().endswith((".json", ".pkl")) or os.path.isfile(options.model)
+    solvers = options.solvers and [solver_named(name) for name in dict.fromkeys(options.solvers)]
+    with contextlib.nullcontext((options.model, (), None)) if is_file else _model(options) as call:
         comparison = compare(
-            *call, budgets=options.budgets or BUDGETS, solvers=options.solvers, measure=options.measure,
+            *call, budgets=options.budgets or BUDGETS, solvers=solvers, measure=options.measure,
             jobs=options.jobs, capture=options.capture, **solver_options(options),
         )  # fmt: skip
     if is_file:
@@ -45,7 +47,7 @@ def compare_solvers(options: argparse.Namespace) -> int:
 
 
 def write_report(options: argparse.Namespace) -> int:
-    schedule = load(options.schedule)
+    schedule = given_schedule(options)
     if options.output is None:
         options.output = str(Path(options.schedule).with_suffix(".html"))
     check_outputs(options, check_page_name)
@@ -65,6 +67,6 @@ def find_max_batch(options: argparse.Namespace) -> int:
         )  # fmt: skip
     print(limit)
     if options.output:
-        limit.schedule.save(options.output)
+        replace(limit.schedule, model=options.model).save(options.output)
         print(f"Wrote {options.output}")
     return 0

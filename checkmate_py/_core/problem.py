@@ -1,7 +1,7 @@
 """The problem that solvers see: values, ops and their variants, as plain data. See docs/formats.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import networkx as nx
@@ -10,11 +10,14 @@ from .budget import MAX_BYTES
 from .errors import CheckmateError, brief
 from .fields import Fields, read_as
 from .files import write_data
+from .origin import Origin, origin_from_data, origin_to_data
 from .paths import PathLike
 
 FORMAT = "checkmate-problem"
 VERSION = 1
 MAX_OPS = 200_000
+
+_ORIGIN = "checkmate_origin"  # a key that no hand-written file has by chance
 
 Step = tuple[str, str]
 """An op's name, and the name of the variant that runs."""
@@ -50,7 +53,8 @@ class Op:
 class Problem:
     """A training step with its measured costs. `values` gives each buffer's size in bytes.
 
-    Where sizes are padded for an allocator, `eager_peak_bytes` is eager's peak without that padding. Else it is 0.
+    `eager_peak_bytes` is what a budget such as "40%" is a share of, or 0 if that is the peak of the ops as they are
+    listed. With an `origin`, a solution can be run on the model.
     """
 
     name: str
@@ -59,13 +63,14 @@ class Problem:
     ops: tuple[Op, ...]
     device: str = ""
     eager_peak_bytes: int = 0
+    origin: Origin | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"<Problem {self.name!r}: {len(self.ops)} ops, {len(self.values)} values>"
 
     def save(self, path: PathLike) -> None:
         """Write the problem as JSON, atomically."""
-        write_data(path, problem_to_data(self))
+        write_data(path, problem_to_data(self) | ({_ORIGIN: origin_to_data(self.origin)} if self.origin else {}))
 
 
 def load_problem(path: PathLike) -> Problem:
@@ -74,6 +79,8 @@ def load_problem(path: PathLike) -> Problem:
 
 
 def problem_to_data(problem: Problem) -> dict[str, Any]:
+    """Without its origin."""
+
     def given(**fields: Any) -> dict[str, Any]:
         return {key: value for key, value in fields.items() if value}
 
@@ -101,7 +108,8 @@ def problem_from_data(data: Any) -> Problem:
     values = {name: sizes.count(name) for name in sizes.data}
     ops = tuple(_op_from_data(op, at, values) for at, op in enumerate(listed))
     name, results, device = fields.text("name", ""), fields.names("results", []), fields.text("device", "")
-    problem = Problem(name, values, results, ops, device, fields.count("eager_peak", 0))
+    origin = origin_from_data(Fields(data[_ORIGIN], brief(_ORIGIN))) if data.get(_ORIGIN) else None
+    problem = Problem(name, values, results, ops, device, fields.count("eager_peak", 0), origin)
     _check_unique([op.name for op in ops], "The problem has two ops")
     if sum(values.values()) > MAX_BYTES:
         raise CheckmateError("The values add up to more than 2**60 bytes. Are their sizes in bytes?")

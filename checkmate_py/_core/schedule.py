@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from html import escape
 from typing import Any
 
@@ -10,6 +10,10 @@ from .budget import format_bytes, format_seconds
 from .errors import CheckmateError, InvalidSchedule, brief
 from .fields import Fields, read_as
 from .files import write_data
+from .origin import LIVE as LIVE
+from .origin import TRACE as TRACE
+from .origin import InputSpec as InputSpec  # earlier releases pickled it under this name
+from .origin import Origin, origin_from_data, origin_to_data
 from .paths import PathLike, suffix_of
 from .problem import Problem, Step, problem_from_data, problem_to_data
 from .simulator import read_steps, simulate
@@ -19,24 +23,7 @@ from .total import Total, total_from_data, total_to_data
 FORMAT = "checkmate-schedule"
 VERSION = 2
 
-TRACE, LIVE = "trace", "live"
 _VERSIONS = {TRACE: 1, LIVE: 2}  # the oldest that can hold each, so that earlier releases read what they can run
-
-
-@dataclass(frozen=True)
-class InputSpec:
-    """A tensor argument of the model. `name` is its place in the call, such as `args[0]`."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{'x'.join(map(str, self.shape)) or 'scalar'}:{self.dtype}"
-
-    def covers(self, other: "InputSpec") -> bool:
-        alike = self.dtype == other.dtype and len(self.shape) == len(other.shape)
-        return alike and all(ours >= theirs for ours, theirs in zip(self.shape, other.shape, strict=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +47,17 @@ class Schedule:
     eager_memory: tuple[tuple[float, int], ...] = ()  # the time and the bytes of each of eager's steps
     capture: str = TRACE
     total: Total | None = None  # if it was planned for a limit on the whole run
+    model: str = ""  # as it was named on the command line. It is only ever shown
+
+    def __post_init__(self) -> None:
+        """So that another solution of its problem can be run too."""
+        origin = _origin_of(self)
+        object.__setattr__(self, "problem", replace(self.problem, origin=origin if origin.fingerprint else None))
+        object.__setattr__(self, "solution", replace(self.solution, problem=self.problem))
+
+    @staticmethod
+    def of(problem: Problem, solution: Solution, origin: Origin, **more: Any) -> "Schedule":
+        return Schedule(problem, solution, **vars(origin), **more)
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -109,6 +107,17 @@ class Schedule:
         return f"<table><caption>{escape(title)}</caption>{''.join(cells)}</table>"
 
 
+def _origin_of(schedule: Schedule) -> Origin:
+    return Origin(*(getattr(schedule, each.name) for each in fields(Origin)))
+
+
+def planned_for(schedule: Schedule) -> str:
+    """For an error's message."""
+    kind, inputs = brief(schedule.problem.name), ", ".join(map(str, schedule.inputs))
+    model = f"the model {brief(schedule.model, 200)}, of the class {kind}" if schedule.model else f"a model {kind}"
+    return f"{model}, with {f'the inputs {inputs}' if inputs else 'no input tensors'}"
+
+
 def load(path: PathLike) -> Schedule:
     """Read a schedule from a .pkl or .json file, and replay it. No code in the file is ever run."""
     return read_as(path, schedule_from_data)
@@ -130,19 +139,7 @@ def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": _VERSIONS[schedule.capture],
-        "capture": schedule.capture,
-        "fingerprint": schedule.fingerprint,
-        "weights_digest": schedule.weights_digest,
-        "device_type": schedule.device_type,
-        "inputs": [{"name": i.name, "shape": list(i.shape), "dtype": i.dtype} for i in schedule.inputs],
-        "exact": schedule.exact,
-        "reserve": schedule.reserve_bytes,
-        "eager_peak": schedule.eager_peak_bytes,
-        "eager_time": schedule.eager_time_s,
-        "drop_logits": schedule.drop_logits,
-        "arena": schedule.arena,
-        "eager_memory": [{"time": time_s, "bytes": nbytes} for time_s, nbytes in schedule.eager_memory],
-        "rewrites": {name: list(sites) for name, sites in schedule.rewrites.items()},
+        **origin_to_data(_origin_of(schedule)),
         "safe_steps": [list(step) for step in schedule.safe_steps],
         **({"total": total_to_data(schedule.total)} if schedule.total else {}),
         **solution_to_data(schedule.solution),
@@ -151,35 +148,18 @@ def schedule_to_data(schedule: Schedule) -> dict[str, Any]:
 
 
 def schedule_from_data(data: Any) -> Schedule:
-    fields = Fields(data, "The schedule")
-    fields.check_format(FORMAT, VERSION)
-    inputs = [Fields(item, "An input of the schedule") for item in fields.items("inputs")]
-    eager_steps = [Fields(item, "A step of 'eager_memory'") for item in fields.items("eager_memory", [])]
-    rewrites = Fields(fields.get("rewrites", {}), "'rewrites'")
-    capture = fields.text("capture", TRACE)
-    if _VERSIONS.get(capture, VERSION + 1) > fields.count("version"):
-        raise CheckmateError(
-            f"A schedule of version {fields.count('version')} cannot have the capture {brief(capture)}."
-        )
-    schedule = Schedule(
-        problem=problem_from_data(fields.get("problem")),
-        solution=solution_from_data(fields),
-        fingerprint=fields.text("fingerprint"),
-        weights_digest=fields.text("weights_digest"),
-        device_type=fields.text("device_type"),
-        inputs=tuple(InputSpec(i.text("name"), i.counts("shape"), i.text("dtype")) for i in inputs),
-        exact=fields.flag("exact"),
-        reserve_bytes=fields.count("reserve"),
-        eager_peak_bytes=fields.count("eager_peak"),
-        eager_time_s=fields.figure("eager_time"),
-        rewrites={name: rewrites.names(name) for name in rewrites.data},
-        safe_steps=read_steps(fields.items("safe_steps", [])),
-        drop_logits=fields.flag("drop_logits"),
-        arena=fields.flag("arena"),
-        eager_memory=tuple((step.figure("time"), step.count("bytes")) for step in eager_steps),
-        capture=capture,
-        total=total_from_data(fields.get("total")) if "total" in fields.data else None,
-    )
+    if isinstance(data, list) or (isinstance(data, dict) and "steps" in data and "format" not in data):
+        raise CheckmateError("It is not a schedule. If it lists steps, a command needs their problem as --problem.")
+    given = Fields(data, "The schedule")
+    given.check_format(FORMAT, VERSION)
+    capture, version = given.text("capture", TRACE), given.count("version")
+    if _VERSIONS.get(capture, VERSION + 1) > version:
+        raise CheckmateError(f"A schedule of version {version} cannot have the capture {brief(capture)}.")
+    schedule = Schedule.of(
+        problem_from_data(given.get("problem")), solution_from_data(given), origin_from_data(given),
+        safe_steps=read_steps(given.items("safe_steps", [])),
+        total=total_from_data(given.get("total")) if "total" in data else None,
+    )  # fmt: skip
     check_schedule(schedule)
     return schedule
 
@@ -190,22 +170,24 @@ def summary(schedule: Schedule) -> tuple[str, dict[str, str]]:
     overhead = schedule.time_s / schedule.eager_time_s - 1 if schedule.eager_time_s else 0
     reserve = f", of which {format_bytes(schedule.reserve_bytes)} is reserved" if schedule.reserve_bytes else ""
     beside = ", beside the weights' gradients" if "release" in schedule.rewrites else ""
+    duration = format_seconds if schedule.fingerprint else "{:.6g}".format  # a problem may have any unit
+    ending = solution.status + ", a stand-in plan" * solution.is_fallback
     rows = {
+        "model": schedule.model if schedule.model.isprintable() else brief(schedule.model, 200),
         "capture": schedule.capture,
         "inputs": ", ".join(map(str, schedule.inputs)) or "none",
-        **({"memory": f"{format_bytes(total.memory_bytes)} in all: {total}"} if (total := schedule.total) else {}),
+        "memory": f"{format_bytes(total.memory_bytes)} in all: {total}" if (total := schedule.total) else "",
         "budget": f"{format_bytes(schedule.budget_bytes)}{reserve}{beside}",
-        "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {format_seconds(schedule.eager_time_s)}"
-        " (predicted)",
-        "planned": f"peak {format_bytes(schedule.peak_bytes)}, step {format_seconds(schedule.time_s)} (predicted)",
+        "eager": f"peak {format_bytes(schedule.eager_peak_bytes)}, step {duration(schedule.eager_time_s)} (predicted)",
+        "planned": f"peak {format_bytes(schedule.peak_bytes)}, step {duration(schedule.time_s)} (predicted)",
         "overhead": f"{overhead:+.1%} time for {share:.1%} of the memory",
-        "bound": f"{format_seconds(solution.lower_bound)}, a gap of {solution.gap:.1%}"
-        f" ({solution.solver}: {solution.status})",
+        "bound": f"{duration(solution.lower_bound)}, a gap of {solution.gap:.1%} ({solution.solver}: {ending})",
         "changed": _changes(schedule),
         "results": "bit for bit as eager's" if schedule.exact else "as eager's, to rounding",
     }
-    title = f"Schedule for {schedule.problem.name} on {schedule.problem.device or schedule.device_type}"
-    return title, rows
+    unknown = () if schedule.fingerprint else ("capture", "inputs", "results")
+    title = " on ".join(filter(None, (schedule.problem.name, schedule.problem.device or schedule.device_type)))
+    return f"Schedule for {title}", {label: text for label, text in rows.items() if text and label not in unknown}
 
 
 def _changes(schedule: Schedule) -> str:

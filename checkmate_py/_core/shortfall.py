@@ -29,6 +29,7 @@ class Shortfall:
     gradient_bytes: int
     output_bytes: int
     ran_out_of_time: bool = False
+    is_autos: bool = False  # the smallest budget, as the solver gave no steps
     is_given_in_bytes: bool = False
     reserve_bytes: int = 0
     for_outputs: str = ""  # how the outputs could take less, if they can
@@ -55,7 +56,8 @@ class Shortfall:
             f"{self.verdict} within {self.budget_bytes} bytes ({format_bytes(self.budget_bytes)}; status: "
             f"{self.status}).",
             self._unit_hint,
-            f"The smallest budget found is {_exactly(self.smallest_bytes)}{reserve}. It is set {self.cause}.",
+            f"The smallest budget found{' by the solver auto' * self.is_autos} is {_exactly(self.smallest_bytes)}"
+            f"{reserve}. It is set {self.cause}.",
             *self._facts(),
             f"{joined(['Raise the budget', *self.other_ways()], ', or ')}.",
         )
@@ -93,7 +95,7 @@ class Shortfall:
             ways.append(f"{self.otherwise[0]} (it then fits)")
         if 0 <= (spare := self.budget_bytes - (self.smallest_bytes - self.reserve_bytes)) < self.reserve_bytes:
             ways.append(f"lower the reserve to {spare} bytes")
-        if self.peak_bytes <= room:
+        if self.peak_bytes <= room < self.smallest_bytes - self.reserve_bytes:
             ways.append("lower the margin")
         if room <= 0 or self._unit_hint:
             return ways

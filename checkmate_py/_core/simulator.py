@@ -3,7 +3,6 @@
 It follows buffers as an allocator would, and shares no code with the solvers' accounting.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -51,8 +50,8 @@ def simulate(problem: Problem, steps: Iterable[Sequence[str]] | HasSteps) -> Rep
             f"Expected a Problem, found {brief(problem)}. Read a file with checkmate_py.load_problem, or pass a "
             "schedule's `.problem`."
         )
-    variants = _look_up(problem, read_steps(steps))
-    buffers = _buffers(problem, variants)
+    variants = _look_up(problem, listed := read_steps(steps))
+    buffers = _buffers(problem, listed, variants)
     change = [0] * (len(variants) + 1)
     for buffer in buffers:
         change[buffer.first_step] += problem.values[buffer.value]
@@ -67,6 +66,19 @@ def simulate(problem: Problem, steps: Iterable[Sequence[str]] | HasSteps) -> Rep
     at_peak = tuple(buffer.value for buffer in buffers if buffer.first_step <= at <= buffer.last_step)
     times = tuple(variant.time for variant in variants)
     return Replay(peak, sum(times), tuple(memory), at_peak, times)
+
+
+def check_within(steps: Sequence[Step], replay: Replay, budget_bytes: int) -> None:
+    if replay.peak_bytes > budget_bytes:
+        at = next(at for at, nbytes in enumerate(replay.memory_bytes) if nbytes > budget_bytes)
+        raise InvalidSchedule(
+            f"The steps need {replay.peak_bytes} bytes, over the budget of {budget_bytes}. "
+            f"{describe_step(at, steps[at])} is the first that passes it."
+        )
+
+
+def describe_step(at: int, step: Sequence[str]) -> str:
+    return f"Step {at} ({brief(step[0])}, {brief(step[1])})"
 
 
 def read_steps(given: Any) -> tuple[Step, ...]:
@@ -88,38 +100,44 @@ def _read_step(at: int, step: Any) -> Step:
 
 def buffers_of(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Buffer]:
     """One for each time that a value is made, in order."""
-    return _buffers(problem, _look_up(problem, steps))
+    listed = list(steps)
+    return _buffers(problem, listed, _look_up(problem, listed))
 
 
 def _look_up(problem: Problem, steps: Iterable[Sequence[str]]) -> list[Variant]:
     known = {(op.name, variant.name): variant for op in problem.ops for variant in op.variants}
-    variants, runs = [], Counter[str]()
+    once = {op.name for op in problem.ops if op.once}
+    variants, first_runs = [], dict[str, int]()
     for at, (name, variant_name) in enumerate(steps):
         if (name, variant_name) not in known:
-            raise InvalidSchedule(f"Step {at}: there is no op {brief(name)} with a variant {brief(variant_name)}.")
+            names = ", ".join(brief(variant) for op, variant in known if op == name)
+            fault = f"Step {at}: there is no op {brief(name)} with a variant {brief(variant_name)}."
+            raise InvalidSchedule(f"{fault} That op has: {names}." if names else fault)
+        if first_runs.setdefault(name, at) != at and name in once:
+            raise InvalidSchedule(f"Step {at}: op {brief(name)} may run only once, and ran at step {first_runs[name]}.")
         variants.append(known[name, variant_name])
-        runs[name] += 1
-    for op in problem.ops:
-        if op.once and runs[op.name] > 1:
-            raise InvalidSchedule(f"Op {brief(op.name)} may run only once, and runs {runs[op.name]} times.")
-        if not op.optional and not runs[op.name]:
-            raise InvalidSchedule(f"Op {brief(op.name)} never runs.")
     return variants
 
 
-def _buffers(problem: Problem, variants: list[Variant]) -> list[Buffer]:
+def _buffers(problem: Problem, steps: Sequence[Sequence[str]], variants: list[Variant]) -> list[Buffer]:
     buffers: list[Buffer] = []
     current: dict[str, Buffer] = {}
     for at, variant in enumerate(variants):
         for value in variant.inputs:
             if value not in current:
-                raise InvalidSchedule(f"Step {at} reads {brief(value)}, which is not made yet or was overwritten.")
+                gone = [before for before in range(at) if variants[before].overwrites == value]
+                cause = f"was overwritten at step {gone[-1]}" if gone else "is not made yet"
+                raise InvalidSchedule(f"{describe_step(at, steps[at])} reads {brief(value)}, which {cause}.")
             current[value].last_step = at
         if variant.overwrites:
             del current[variant.overwrites]
         for value in variant.outputs:
             current[value] = Buffer(value, at, at)
             buffers.append(current[value])
+    ran = {step[0] for step in steps}
+    for op in problem.ops:
+        if not op.optional and op.name not in ran:
+            raise InvalidSchedule(f"Op {brief(op.name)} never runs.")
     for value in problem.results:
         if value not in current:
             raise InvalidSchedule(f"The result {brief(value)} is not there at the end.")

@@ -8,7 +8,7 @@ from .fields import Fields
 from .files import write_data
 from .paths import PathLike
 from .problem import Problem, Step
-from .simulator import read_steps, simulate
+from .simulator import check_within, read_steps, simulate
 
 OPTIMAL = "optimal"
 RESTRICTED = "restricted-optimal"
@@ -16,13 +16,18 @@ FEASIBLE = "feasible"
 INFEASIBLE = "infeasible"
 NOT_FOUND = "not-found"
 
+REPAIR = "repair"  # the solver that a solution names if it was made from another
+
+_FLAGS = ("ran_out_of_time", "is_fallback")
+
 
 @dataclass(frozen=True)
 class Solution:
     """Steps that fit a budget. Times are predicted, in the problem's unit.
 
     No valid schedule within the budget, in any order, takes less than `lower_bound`. A fixed-order MILP's
-    own bound, which holds only within its search space, is `restricted_bound`.
+    own bound, which holds only within its search space, is `restricted_bound`. With `is_fallback` the solver found
+    nothing that fits, and the steps are those that it keeps for the smallest budget.
     """
 
     steps: tuple[Step, ...] = field(repr=False)
@@ -33,6 +38,9 @@ class Solution:
     lower_bound: float
     solver: str
     restricted_bound: float | None = None
+    ran_out_of_time: bool = False
+    is_fallback: bool = False
+    problem: Problem | None = field(default=None, repr=False, compare=False)
 
     @property
     def gap(self) -> float:
@@ -53,6 +61,7 @@ def solution_to_data(solution: Solution) -> dict[str, Any]:
         "time": solution.time,
         "lower_bound": solution.lower_bound,
         "restricted_bound": solution.restricted_bound,
+        **{flag: True for flag in _FLAGS if getattr(solution, flag)},
         "steps": [list(step) for step in solution.steps],
     }
 
@@ -67,14 +76,15 @@ def solution_from_data(fields: Fields) -> Solution:
         lower_bound=fields.figure("lower_bound"),
         solver=fields.text("solver"),
         restricted_bound=None if fields.get("restricted_bound", None) is None else fields.figure("restricted_bound"),
+        ran_out_of_time=fields.flag("ran_out_of_time"),
+        is_fallback=fields.flag("is_fallback"),
     )
 
 
 def check_solution(problem: Problem, solution: Solution) -> None:
     """Refuse steps that are not valid, that pass their budget, or whose stated figures are not their own."""
     replay = simulate(problem, solution.steps)
-    if replay.peak_bytes > solution.budget_bytes:
-        raise InvalidSchedule(f"The steps need {replay.peak_bytes} bytes, over the budget of {solution.budget_bytes}.")
+    check_within(solution.steps, replay, solution.budget_bytes)
     if replay.peak_bytes != solution.peak_bytes or abs(replay.time - solution.time) > 1e-6 * replay.time:
         raise InvalidSchedule(
             f"The stated peak and time ({solution.peak_bytes}, {solution.time:g}) are not those of the steps "

@@ -11,12 +11,14 @@ from .._core.budget import Budget
 from .._core.errors import CheckmateError, brief
 from .._core.problem import Problem
 from .._core.schedule import LIVE, Schedule, check_schedule
+from .._core.solution import Solution
 from .._planning.account import Account
 from .._planning.captured import Call
 from .._planning.options import Options
 from .._planning.planner import Planner
 from .._planning.warm_up import start_warm_up
 from .._rewrites import FUSE
+from .._solvers import as_schedule
 from .compiled import for_compiled
 from .functions import Function, as_function, bound_to, module_for, name_of
 from .limits import Largest
@@ -37,7 +39,7 @@ def optimize(
     memory: int | str | None = None,
     optimizer: Any = None,
     largest: Sequence[Any] | Mapping[str, Any] | torch.Tensor | None = None,
-    schedule: Schedule | None = None,
+    schedule: Schedule | Solution | None = None,
     exact: bool = False,
     reserve: int | str = 0,
     drop_logits: bool = False,
@@ -49,7 +51,7 @@ def optimize(
     """Make `model` train within the device's memory, `memory` or `budget`, or by `schedule`.
 
     A module is changed in place and returned. For a function, the result is a new function, and one plan covers all
-    the models that it calls.
+    the models that it calls. `schedule` may be a Solution for a problem from `extract`.
     Planning happens at the first call with gradients enabled. The options are those of `plan`.
     """
     module = module_for(model)
@@ -57,7 +59,7 @@ def optimize(
     budget = 1 if budget is None else budget
     options = Options.read(budget, solver_options, exact, reserve, drop_logits, arena, capture, fuse)
     if schedule is not None:
-        options = _options_for(schedule, options)
+        options = _options_for(schedule := as_schedule(schedule), options)
     options = for_compiled(module, options, schedule is not None)
     if options.capture == LIVE:
         check_options(options, name_of(module), "its schedule was planned live" if schedule else ASKED)
@@ -99,10 +101,17 @@ def _read_largest(largest: object) -> Call:
     )
 
 
-def _options_for(schedule: Schedule, asked: Options) -> Options:
-    if not isinstance(schedule, Schedule):
-        raise CheckmateError(f"Expected a Schedule, found {brief(schedule)}. Read a file with checkmate_py.load(path).")
+def check_runnable(schedule: Schedule) -> None:
+    if not schedule.fingerprint:
+        raise CheckmateError(
+            f"The problem {brief(schedule.problem.name)} does not say which model it was captured from, so its "
+            "solutions cannot be run. Solve one from `extract` or `checkmate-py export`."
+        )
     check_schedule(schedule)
+
+
+def _options_for(schedule: Schedule, asked: Options) -> Options:
+    check_runnable(schedule)
     if asked.capture not in ("auto", schedule.capture):
         raise CheckmateError(
             f"The schedule was planned with capture={schedule.capture!r}. Leave `capture` out, or pass it to plan."
@@ -179,7 +188,8 @@ def extract(
 ) -> Problem:
     """Capture and measure a training step, as a problem that `solve` can work on without torch. Times are seconds."""
     options = Options.read(1, {}, exact, capture=capture)
-    return work_on_step(module_for(model), read_call(model, args, kwargs), options, lambda step: step.problem())
+    call = read_call(model, args, kwargs)
+    return work_on_step(module_for(model), call, options, lambda step: step.with_origin(step.problem(), options))
 
 
 def schedules(model: Model) -> list[Schedule]:

@@ -1,6 +1,7 @@
 """One training step of a model, captured either way and not run: what `plan`, `extract` and the studies work on."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -10,7 +11,6 @@ from .._capture import Capture, Trace, check_traceable
 from .._core.errors import CannotTrace
 from .._core.problem import Problem
 from .._core.schedule import LIVE, TRACE, Schedule
-from .._core.solution import Solution
 from .._live import Room
 from .._measure.extract import build_problem
 from .._planning.account import Account
@@ -19,9 +19,10 @@ from .._planning.live import LiveCall, solved_within
 from .._planning.live_fitting import tried_schedule
 from .._planning.options import Options
 from .._planning.planner import make_schedule, schedule_within
-from .._planning.search import Eager, Found, safe_problem, tight_problem
+from .._planning.search import Eager, origin_of, safe_problem, tight_problem
 from .._planning.warm_up import start_warm_up
 from .._solvers import eager_cost
+from .._torch.device import hardware
 from .automatic import note_live
 from .checkpoints import plain_layers, switchable
 from .functions import name_of
@@ -37,7 +38,7 @@ class CapturedStep(Protocol):
     capture: str
 
     def problem(self) -> Problem:
-        """Eager's ops with all their variants."""
+        """Eager's ops with all the variants that the device can run."""
 
     def safe_problem(self) -> Problem:
         """The same, with only the variants that can run whatever the weights are."""
@@ -55,8 +56,8 @@ class CapturedStep(Protocol):
     def schedule_within(self, account: Account, options: Options) -> Schedule:
         """The account has begun this step's call."""
 
-    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
-        """From a solution of the safe problem."""
+    def with_origin(self, problem: Problem, options: Options) -> Problem:
+        """`problem` or `safe_problem`, so that its solutions can be run."""
 
 
 def capture_step(model: nn.Module, call: Call, options: Options) -> CapturedStep:
@@ -108,7 +109,8 @@ class _Traced:
         self.captured = captured
 
     def problem(self) -> Problem:
-        return self.captured.problem({})
+        is_on_gpu = hardware(self.captured.graph.device).is_asynchronous
+        return self.safe_problem() if is_on_gpu else self.captured.problem({})
 
     def safe_problem(self) -> Problem:
         return safe_problem(self.captured, {})
@@ -131,8 +133,8 @@ class _Traced:
         account.meet(self.captured.graph.device, self.captured.arguments)
         return schedule_within(self.captured, options, account.allowance())
 
-    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
-        return Found({}, self.safe_problem(), solution).as_schedule(self.captured, self.eager(), options)
+    def with_origin(self, problem: Problem, options: Options) -> Problem:
+        return replace(problem, origin=origin_of(self.captured, self.eager(), options, {}))
 
 
 class _Live:
@@ -162,5 +164,5 @@ class _Live:
         account.meet(self._call.device, self._call.weights)
         return solved_within(self._call, options, account.allowance(), tried_schedule)
 
-    def as_schedule(self, solution: Solution, options: Options) -> Schedule:
-        return self._call.as_schedule(self.problem(), solution, options)
+    def with_origin(self, problem: Problem, options: Options) -> Problem:
+        return replace(problem, origin=self._call.origin(problem, options))

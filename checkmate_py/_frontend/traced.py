@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._capture import Capture, Doubt, Foresight, Trace, check_traceable
-from .._core.errors import CannotTrace, CheckmateError
+from .._core.errors import CannotTrace
 from .._core.problem import Problem, Step
 from .._core.schedule import TRACE, Schedule
 from .._execute import Arena, Program, Rerun, run_step
@@ -45,6 +45,9 @@ class _Ready(NamedTuple):
     schedule: Schedule
     known: _Known
     need: Need
+
+    def program_for(self, inputs: list[Any]) -> Program | None:
+        return next((program for program in self.programs if program.may_run(inputs)), None)
 
 
 def traced_forward(forward: Callable[..., Any], drop_logits: bool) -> Callable[..., Any]:
@@ -115,13 +118,14 @@ class TracedEngine:
 
     def _run(self, call: Call, trace: Trace, arguments: Sequence[Any], modes: list[Any]) -> list[Any]:
         ready = self._ready(call, trace, arguments)
-        programs, returned, inputs = ready.programs, ready.returned, [*arguments, *trace.constants]
         _check_not_aliased(trace, arguments)
-        program = next((program for program in programs if program.may_run(inputs)), None)
-        if program is None:
-            raise CheckmateError(
-                "The schedule divides by a norm's scale that is now near zero, and has no safe steps. Plan again."
-            )
+        inputs = [*arguments, *trace.constants]
+        if (program := ready.program_for(inputs)) is None:  # only steps that were solved elsewhere have no safe ones
+            captured = self._captured(call, trace, arguments)[1]
+            self._planner.plan_safely(captured, ready.schedule, self._mode(captured.graph.device))
+            self.forget()
+            program = (ready := self._ready(call, trace, arguments)).program_for(inputs)
+        assert program is not None
         rerun = None
         if self._may_rerun:
             function, device = None if ready.known.reads_own_writes else trace.function, program.graph.device
@@ -129,7 +133,7 @@ class TracedEngine:
         ticket = self._planner.begin_pass(self._name, program.graph.device, ready.need)
         with private.modes_put_back(modes):
             outputs = iter(run_step(program, inputs, self._arena, rerun, trace.feeds, ticket))
-        return [next(outputs) if isinstance(item, Ref) else item for item in returned]
+        return [next(outputs) if isinstance(item, Ref) else item for item in ready.returned]
 
     def _build(self, call: Call, trace: Trace, arguments: Sequence[Any]) -> _Ready:
         self._arena.clear()

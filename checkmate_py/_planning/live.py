@@ -13,6 +13,7 @@ from .._core import disk_cache
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall, CheckmateError
 from .._core.fields import Fields
+from .._core.origin import Origin
 from .._core.problem import Problem, Step
 from .._core.schedule import LIVE, InputSpec, Schedule
 from .._core.simulator import simulate
@@ -20,10 +21,10 @@ from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, Solution, solution
 from .._live import LiveStep, Room
 from .._measure.profile import machine
 from .._rewrites import RELEASE
-from .._solvers import could_fit, leanest_steps, one_time_limit, solve_with
-from .._torch.ranks import once_for_all
+from .._solvers import could_fit, is_own, leanest_steps, one_time_limit, solve_with, warn_if_fallback
 from .allowance import Allowance
 from .guide import Guide
+from .once import solved_once
 from .options import Options
 from .planner import free_budget
 from .refusal import live_refusal
@@ -58,9 +59,12 @@ class LiveCall:
         return replace(self.step.whole(room), eager_peak_bytes=self.eager.peak_bytes)
 
     def as_schedule(self, problem: Problem, solution: Solution, options: Options) -> Schedule:
+        return Schedule.of(problem, solution, self.origin(problem, options))
+
+    def origin(self, problem: Problem, options: Options) -> Origin:
         wiring = [(op.name, op.variants[0].inputs) for op in problem.ops]
-        return Schedule(
-            problem, solution, disk_cache.digest(wiring), self.weights_digest, self.device.type, self.inputs, True,
+        return Origin(
+            disk_cache.digest(wiring), self.weights_digest, self.device.type, self.inputs, True,
             options.reserve_bytes, self.eager.peak_bytes, self.eager.time_s, eager_memory=self.eager.memory,
             capture=LIVE, rewrites={RELEASE: ("all",)} if self.step.releases else {},
         )  # fmt: skip
@@ -102,25 +106,22 @@ def _solved(call: LiveCall, options: Options) -> Schedule:
     if not could_fit(problem, usable_bytes(total, options)):
         raise floor.refusal(total, INFEASIBLE)
     shape = [(op.name, op.once, v.inputs, v.outputs, v.workspace) for op in problem.ops for v in op.variants]
-    key = disk_cache.digest(machine(call.device), shape, dict(problem.values), budget_bytes, repr(settings))
+    identity = machine(call.device), shape, dict(problem.values), budget_bytes
 
-    def solved() -> Any:
-        with disk_cache.lock(key):
-            data = None if settings.write_model else disk_cache.read("solutions", key)
-            if _with_own_times(problem, data) is None:
-                start = floor.steps if budget.kind == "min" else ()
-                brief = replace(settings, floor_s=settings.floor_s * _FLOOR_SHARE)
-                data = solution_to_data(solve_with(problem, Budget("bytes", budget_bytes), brief, start))
-                disk_cache.write("solutions", key, data)
-        return data
+    def solve() -> Any:
+        start = floor.steps if budget.kind == "min" else ()
+        if start and is_own(settings):  # asked again, it need not find these steps
+            return solution_to_data(solution_of(problem, start, budget_bytes, settings.solver))
+        brief = replace(settings, floor_s=settings.floor_s * _FLOOR_SHARE, wants_bound=settings.is_patient)
+        return solution_to_data(solve_with(problem, Budget("bytes", budget_bytes), brief, start))
 
     try:
-        solution = _with_own_times(problem, once_for_all(key, solved)) or _with_own_times(problem, solved())
+        solution, _ = solved_once("solutions", identity, settings, solve, partial(_with_own_times, problem))
     except BudgetTooSmall as error:
         schedule = floor.schedule(total, error.status)
     else:
         assert solution is not None
-        schedule = call.as_schedule(problem, solution, options)
+        schedule = call.as_schedule(problem, warn_if_fallback(solution), options)
     log.info("%s", schedule)
     return schedule
 
@@ -136,7 +137,8 @@ def _with_own_times(problem: Problem, data: Any) -> Solution | None:
         return None
     if math.isclose(replay.time, solution.time) and replay.peak_bytes == solution.peak_bytes:
         return solution
-    return solution_of(problem, solution.steps, solution.budget_bytes, solution.solver)
+    anew = solution_of(problem, solution.steps, solution.budget_bytes, solution.solver)
+    return replace(anew, ran_out_of_time=solution.ran_out_of_time, is_fallback=solution.is_fallback)
 
 
 def solution_of(problem: Problem, steps: Sequence[Step], budget_bytes: int, solver: str) -> Solution:
@@ -146,8 +148,7 @@ def solution_of(problem: Problem, steps: Sequence[Step], budget_bytes: int, solv
 
 
 def usable_bytes(total_bytes: int, options: Options) -> int:
-    budget_bytes = total_bytes - options.reserve_bytes
-    return budget_bytes - math.ceil(budget_bytes * options.settings.margin)
+    return options.settings.usable_bytes(total_bytes - options.reserve_bytes)
 
 
 def room_in(total_bytes: int, options: Options) -> Room:

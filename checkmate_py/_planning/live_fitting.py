@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.problem import Problem, Step
-from .._core.schedule import LIVE, InputSpec, Schedule
+from .._core.schedule import LIVE, InputSpec, Schedule, planned_for
 from .._core.simulator import simulate
 from .._live import Program, Room
 from .._live.problem import SCALAR_BYTES
@@ -134,6 +134,8 @@ class LivePlanner:
         total = self._budget_bytes(schedule)
         if options.budget.kind == "share" and self._planner.largest is None:
             total = max(total, options.budget.in_bytes(call.eager.peak_bytes) or 0)
+        if options.settings.function and options.budget.kind != "min":  # a repair would not be that solver's answer
+            return self._adopt(first_schedule(call, replace(options, budget=Budget("bytes", total))), schedule)
         problem, limit_bytes = call.problem(room_in(total, options)), usable_bytes(total, options)
         start = self.guide(schedule).steps(problem)
         steps = refit(problem, int(limit_bytes * (1 - _REFIT_MARGIN)), start) or refit(problem, limit_bytes, start)
@@ -197,6 +199,6 @@ def _check_same_model(call: LiveCall, schedule: Schedule) -> None:
     is_alike = len(ours & theirs) >= _LEAST_KNOWN * min(len(ours), len(theirs))
     if schedule.weights_digest != call.weights_digest or not is_alike:
         raise CheckmateError(
-            f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for weights of other "
-            f"shapes than this {call.step.name} has. Plan again for this model, or pass a budget instead."
+            f"The schedule was planned for another model, or for weights of other shapes than this {call.step.name} "
+            f"has. It is for {planned_for(schedule)}. Plan again for this model, or pass a budget instead."
         )

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from .._core import disk_cache
 from .._core.budget import Budget, format_bytes
 from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.fields import Fields
-from .._core.schedule import InputSpec, Schedule, schedule_from_data, schedule_to_data
+from .._core.schedule import InputSpec, Schedule, planned_for, schedule_from_data, schedule_to_data
+from .._core.solution import REPAIR
 from .._measure.profile import machine, signature
 from .._rewrites import RELEASE
 from .._rewrites.fusion import check_compiler
-from .._solvers import Settings
+from .._solvers import Settings, warn_if_fallback
 from .._torch.device import hardware
 from .._torch.private_inductor import missing_compiler
-from .._torch.ranks import once_for_all
 from .account import Account
 from .allowance import Allowance
 from .captured import CapturedCall
+from .once import solved_once
 from .options import Options, note_not_fused
 from .passes import Caller, Need, Pass
 from .search import Eager, new_schedule
@@ -33,7 +33,6 @@ log = logging.getLogger("checkmate_py")
 
 _FORMAT, _VERSION = "checkmate-saved-model", 2
 _AGAIN_SHARE = 0.25  # of the time limit: a smaller shape has room to spare
-REPAIR = "repair"  # the solver that a schedule names if it was made from another
 _MOST_REPAIRED = 16
 AUTO_MARGIN = 0.1
 _OPTIMIZER_COPIES = 2  # Adam's two moments, which it allocates only after the first step
@@ -49,22 +48,17 @@ def make_schedule(captured: CapturedCall, options: Options) -> Schedule:
         options = replace(options, is_compiled=False)
     signatures = [signature(node.variants[0]) for node in captured.graph.nodes]
     identity = captured.graph.fingerprint, signatures, captured.weights_digest, repr(captured.inputs), repr(options)
-    key, margin = (
-        disk_cache.digest(machine(captured.graph.device), *identity, captured.releases),
-        options.settings.margin,
-    )
 
-    def here() -> Any:
-        with disk_cache.lock(key):
-            data = None if options.settings.write_model else disk_cache.read("schedules", key)
-            if _usable(data, captured, margin) is None:
-                schedule = _new_schedule(captured, options)
-                released = {RELEASE: ("all",)} if captured.releases else {}
-                data = schedule_to_data(replace(schedule, rewrites={**schedule.rewrites, **released}))
-                disk_cache.write("schedules", key, data)
-        return data
+    def solve() -> Any:
+        schedule, released = _new_schedule(captured, options), {RELEASE: ("all",)} if captured.releases else {}
+        return schedule_to_data(replace(schedule, rewrites={**schedule.rewrites, **released}))
 
-    schedule = _usable(once_for_all(key, here), captured, margin) or schedule_from_data(here())
+    schedule, data = solved_once(
+        "schedules", (machine(captured.graph.device), *identity, captured.releases), options.settings, solve,
+        lambda data: _usable(data, captured, options.settings.margin),
+    )  # fmt: skip
+    schedule = schedule or schedule_from_data(data)
+    warn_if_fallback(schedule.solution)
     log.info("%s", schedule)
     return schedule
 
@@ -244,6 +238,14 @@ class Planner:
             return self._solve_again(captured, largest, mode, share=1)
         return make_schedule(captured, self.options)
 
+    def plan_safely(self, captured: CapturedCall, schedule: Schedule, mode: Hashable) -> None:
+        """Adds a schedule that can run whatever the norms' scales are."""
+        log.warning(
+            "The steps of the solver %s divide by a norm's scale, which is near zero or on a GPU. Solving again in "
+            "their budget. To avoid such steps, solve with without=['output-activated'].", schedule.solution.solver,
+        )  # fmt: skip
+        self.adopt(self._solve_again(captured, schedule, mode, share=1), mode)
+
     def _solve_again(
         self, captured: CapturedCall, schedule: Schedule, mode: Hashable, share: float = _AGAIN_SHARE
     ) -> Schedule:
@@ -269,11 +271,12 @@ class Planner:
 
 
 def planner_to_data(planner: Planner) -> dict[str, Any]:
-    """What a saved model holds. A loaded schedule is the first."""
+    """What a saved model holds. A loaded schedule is the first. Of the user's own solver it holds only the name."""
+    options = asdict(replace(planner.options, settings=replace(planner.options.settings, function=None)))
     return {
         "format": _FORMAT,
         "version": _VERSION,
-        "options": asdict(planner.options),
+        "options": options,
         "schedules": [schedule_to_data(schedule) for schedule in planner.schedules],
         "is_loaded": planner.loaded is not None,
         "trusts_traces": planner.trusts_traces,
@@ -322,6 +325,6 @@ def _mismatch(captured: CapturedCall, schedule: Schedule) -> CheckmateError:
         )
     cause = "another mode (train or eval, autocast, frozen layers)" if same_weights else "weights of other shapes"
     return CheckmateError(
-        f"The schedule was planned for another model ({brief(schedule.problem.name)}), or for {cause}: its "
-        f"graph is not that of this {captured.name}. Plan again for this model, or pass a budget instead."
+        f"The schedule was planned for another model, or for {cause}: its graph is not that of this {captured.name}. "
+        f"It is for {planned_for(schedule)}. Plan again for this model, or pass a budget instead."
     )

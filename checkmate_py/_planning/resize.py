@@ -11,7 +11,7 @@ from .._capture import Trace
 from .._core.problem import Problem
 from .._core.schedule import InputSpec, Schedule
 from .._core.simulator import simulate
-from .._core.solution import FEASIBLE, Solution
+from .._core.solution import FEASIBLE, REPAIR, Solution
 from .._graph.sizes import Formulas
 from .._measure.extract import build_problem
 from .._measure.workspaces import Workspaces
@@ -19,7 +19,7 @@ from .._rewrites import FOLD, LOSS_HEAD, RELEASE, Rewrites, is_sliced
 from .._solvers import eager_cost
 from .captured import Call, CapturedCall, input_specs
 from .passes import Need
-from .planner import REPAIR, Planner, covers
+from .planner import Planner, covers
 from .repairs import Plan, Repairs
 from .rewrite_sites import lean_rewrites
 from .sized import Shape, SizedGraph

@@ -10,6 +10,7 @@ from itertools import combinations
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall
 from .._core.garbage import only_young_collections
+from .._core.origin import Origin
 from .._core.problem import Problem, Step
 from .._core.schedule import Schedule
 from .._core.solution import Solution
@@ -69,17 +70,22 @@ class Found:
     safe_steps: tuple[Step, ...] = ()
 
     def as_schedule(self, captured: CapturedCall, eager: Eager, options: Options) -> Schedule:
-        return Schedule(
-            self.problem, self.solution, captured.graph.fingerprint, captured.weights_digest,
-            captured.graph.device.type, captured.inputs, options.exact, options.reserve_bytes, eager.peak_bytes,
-            eager.time_s, {name: tuple(sites) for name, sites in self.rewrites.items()}, self.safe_steps,
-            options.drop_logits, options.arena, eager.memory,
-        )  # fmt: skip
+        origin = origin_of(captured, eager, options, self.rewrites)
+        return Schedule.of(self.problem, self.solution, origin, safe_steps=self.safe_steps)
+
+
+def origin_of(captured: CapturedCall, eager: Eager, options: Options, rewrites: Rewrites) -> Origin:
+    return Origin(
+        captured.graph.fingerprint, captured.weights_digest, captured.graph.device.type, captured.inputs, options.exact,
+        options.reserve_bytes, eager.peak_bytes, eager.time_s, {name: tuple(sites) for name, sites in rewrites.items()},
+        options.drop_logits, options.arena, eager.memory,
+    )  # fmt: skip
 
 
 def new_schedule(captured: CapturedCall, options: Options) -> Schedule:
     """All the solves that this takes share one time limit. A user who has set none gets no search if eager fits."""
-    options = replace(options, settings=replace(options.settings, settles_for_eager=not options.settings.is_patient))
+    waits = options.settings.is_patient
+    options = replace(options, settings=replace(options.settings, settles_for_eager=not waits, wants_bound=waits))
     names = (LAYOUT, LOSS_HEAD, ROW_SLICES, FOLD) if _takes_rewrites(captured, options) else ()
     with one_time_limit(options.settings), only_young_collections():
         return _without_failures(captured, options, names)

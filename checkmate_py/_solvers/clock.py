@@ -34,13 +34,15 @@ class Ration:
 class Clock:
     """Without a deadline the work is counted instead, so that results can be repeated.
 
-    `held_back_s` says how much of the time until the deadline is, for now, kept for other work.
+    `held_back_s` says how much of the time until the deadline is, for now, kept for other work. `has_refused` is
+    set once work was left undone for lack of time.
     """
 
     deadline: float = math.inf
     cancelled: threading.Event = field(default_factory=threading.Event)
     held_back_s: Callable[[], float] = float
     ration: Ration | None = None
+    has_refused: threading.Event = field(default_factory=threading.Event)
 
     @property
     def is_stopped(self) -> bool:
@@ -55,7 +57,10 @@ class Clock:
         """Whether to begin work that cannot be interrupted, and usually takes this long."""
         if self.ration is not None:
             self.ration.left_s -= cost_s
-        return self.left_s() > cost_s and (self.ration is None or self.ration.left_s >= 0)
+        if self.left_s() <= cost_s:
+            self.has_refused.set()
+            return False
+        return self.ration is None or self.ration.left_s >= 0
 
     def check(self, cost_s: float = 0.0) -> None:
         if not self.allows(cost_s):

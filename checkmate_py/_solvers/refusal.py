@@ -30,4 +30,4 @@ def unrestricted(settings: Settings) -> tuple[Settings, list[str]]:
     changes = ["leave out `without`"] * bool(settings.without) + ["use the solver auto"] * (settings.solver != "auto")
     left_s = math.inf if settings.work else max(current_limit(settings).left_s * _ADVICE_SHARE, LEAST_FLOOR_S)
     freer = replace(settings, solver="auto", without=(), write_model=None, time_limit=_HURRIED_S, work=None)
-    return replace(freer, floor_s=min(settings.floor_s, left_s)), changes
+    return replace(freer, function=None, floor_s=min(settings.floor_s, left_s)), changes

@@ -1,9 +1,11 @@
 """The options that every entry point passes to the solvers."""
 
+import math
 import numbers
 import os
 import sys
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .._core.errors import CheckmateError, brief
@@ -14,7 +16,7 @@ from .families import SWITCHES
 FLOOR_SHARE, LEAST_FLOOR_S = 0.3, 0.4
 
 _TIME_LIMIT_S = 30
-_DERIVED = ("is_patient", "floor_s", "settles_for_eager", "good_gap")
+_DERIVED = ("is_patient", "floor_s", "settles_for_eager", "good_gap", "wants_bound", "function")
 
 
 def _floor_s(time_limit: float) -> float:
@@ -23,12 +25,13 @@ def _floor_s(time_limit: float) -> float:
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/solvers.md describes the options. The last four fields are not the user's to give.
+    """docs/solvers.md describes the options. The fields from `is_patient` on are not the user's to give.
 
     `is_patient` says that `time_limit` or `work` was given. `floor_s` is the ration of the search for the lowest
     peak. It stays when a caller passes on a part of the limit, so that the floor is the same in every call. With
     `settles_for_eager`, `auto` does not search if the given order fits with nothing dropped. If it is not
-    patient, it stops within `good_gap` of the bound.
+    patient, it stops within `good_gap` of the bound. With `wants_bound` it waits for the bound that other solvers
+    report. `function` is the user's own solver, and `solver` is then its name.
     """
 
     solver: str = "auto"
@@ -45,10 +48,21 @@ class Settings:
     floor_s: float = _floor_s(_TIME_LIMIT_S)
     settles_for_eager: bool = False
     good_gap: float = 0.01
+    wants_bound: bool = True
+    function: Callable[..., Any] | None = field(default=None, repr=False, compare=False)
+
+    def usable_bytes(self, budget_bytes: int) -> int:
+        return budget_bytes - math.ceil(budget_bytes * self.margin)
+
+    def budget_for(self, peak_bytes: int) -> int:
+        budget = max(int(peak_bytes / (1 - self.margin)), 1)
+        while self.usable_bytes(budget) < peak_bytes:
+            budget += max(budget >> 50, 1)
+        return budget
 
 
 def read_settings(options: dict[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings) if field.name not in _DERIVED]
+    known = [each.name for each in fields(Settings) if each.name not in _DERIVED]
     for name in options.keys() - set(known):
         raise CheckmateError(f"There is no option {brief(name)}. The solvers take: {', '.join(known)}.")
     given = Settings(**options)
@@ -59,7 +73,7 @@ def read_settings(options: dict[str, Any]) -> Settings:
                 f"The {name.replace('_', ' ')} must be {expected}, found {brief(getattr(given, name))}."
             )
 
-    require("solver", isinstance(given.solver, str), "a name")
+    require("solver", isinstance(given.solver, str), "a name or a function")
     require("backend", isinstance(given.backend, str), "a name")
     require(
         "time_limit",

@@ -35,6 +35,16 @@ def one_time_limit(settings: Settings) -> Iterator[TimeLimit]:
 
 
 @contextlib.contextmanager
+def without_time_limit() -> Iterator[None]:
+    """For a user's code, whose own solves have their own limits."""
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextlib.contextmanager
 def spending(settings: Settings) -> Iterator[TimeLimit]:
     """Takes the time spent inside off the limit, at the end."""
     limit, began = current_limit(settings), time.monotonic()

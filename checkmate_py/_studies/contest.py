@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .._core.progress import phase
-from .._core.solution import Solution
 from .._frontend.api import check_module, optimize, read_call, restore
 from .._frontend.steps import capture_step
 from .._measure.trainee import Trainee, median_times_s
@@ -28,19 +27,15 @@ class Contest:
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any, capture: str) -> None:
         self.model, self.call = check_module(model), read_call(model, args, kwargs)
-        self.options = Options.read(1, {}, capture=capture)
-        self.step = capture_step(model, self.call, self.options)
-        self.problem = self.step.safe_problem()
+        options = Options.read(1, {}, capture=capture)
+        self.step = capture_step(model, self.call, options)
+        self.problem = self.step.with_origin(self.step.safe_problem(), options)
 
-    def measured(self, results: list[tuple[Cell, Solution | None]]) -> list[Cell]:
+    def measured(self, solved: list[Cell]) -> list[Cell]:
         eager, predicted = self._copy(), self.step.eager()
-
-        def planned(solution: Solution, model: nn.Module) -> None:
-            optimize(model, schedule=self.step.as_schedule(solution, self.options))
-
-        entries = [(cell, solution and partial(planned, solution)) for cell, solution in results]
+        entries = [(cell, cell.solution and partial(optimize, schedule=cell.solution)) for cell in solved]
         entries += [(Cell("eager", None, "measured"), restore), (Cell("blocks", None, "measured"), _checkpoint_blocks)]  # type: ignore[list-item]
-        for budget in dict.fromkeys(cell.budget_bytes or 0 for cell, _ in results):
+        for budget in dict.fromkeys(cell.budget_bytes or 0 for cell in solved):
             share = min(budget / predicted.peak_bytes, 1.0)
             entries.append((Cell("torch.compile", budget, "measured"), partial(compile_within, share)))
         cells = []

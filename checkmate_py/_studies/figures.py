@@ -12,17 +12,19 @@ _COLOURS = {"gradients": "#dd8452", "activations": "#4c72b0", "workspace": "#55a
 
 def memory(analysis: Analysis) -> Any:
     figure, schedule = new_figure(9.5, 4), analysis.schedule
-    axes, edges, below = figure.subplots(), np.cumsum([0, *analysis.replay.times]) * 1000, 0
+    scale, unit = (1000, " (ms)") if schedule.fingerprint else (1, "")  # a problem may have any unit
+    axes, edges, below = figure.subplots(), np.cumsum([0, *analysis.replay.times]) * scale, 0
     for kind, nbytes in analysis.memory_by_kind().items():
         top = below + nbytes / MIB
         axes.stairs(top, edges, baseline=below, fill=True, color=_COLOURS[kind], label=kind)
         below = top
     if schedule.eager_memory:
         times, eager = np.array(schedule.eager_memory).T
-        axes.stairs(eager / MIB, np.cumsum([0, *times]) * 1000, baseline=None, color="0.45", label="eager")
+        axes.stairs(eager / MIB, np.cumsum([0, *times]) * scale, baseline=None, color="0.45", label="eager")
     axes.axhline(schedule.solution.budget_bytes / MIB, color="#c44e52", linestyle="--", label="budget")
-    axes.axvline(edges[analysis.turn], color="black", linestyle=":", linewidth=1, label="backward begins")
-    axes.set(xlabel="predicted time (ms)", ylabel="predicted memory (MiB)", xlim=(0, None), ylim=(0, None))
+    if analysis.turn < len(analysis.ran):
+        axes.axvline(edges[analysis.turn], color="black", linestyle=":", linewidth=1, label="backward begins")
+    axes.set(xlabel=f"predicted time{unit}", ylabel="predicted memory (MiB)", xlim=(0, None), ylim=(0, None))
     figure.legend(loc="outside upper center", ncols=6, frameon=False)
     return figure
 

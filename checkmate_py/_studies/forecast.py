@@ -113,6 +113,6 @@ class Forecast:
     def _solved(self, problem: Problem, budget_bytes: int, limit_s: float, start: tuple[Step, ...]) -> Solution | None:
         quick = replace(self.settings, time_limit=min(self.settings.time_limit, limit_s), floor_s=0, write_model=None)
         try:
-            return solve_with(problem, Budget("bytes", budget_bytes), quick, start)
+            return solve_with(problem, Budget("bytes", budget_bytes), replace(quick, wants_bound=False), start)
         except BudgetTooSmall:
             return None

@@ -7,10 +7,11 @@ from html import escape
 from typing import Any
 
 from .._core.budget import format_bytes
-from .._core.errors import CheckmateError, brief
+from .._core.errors import CheckmateError
 from .._core.names import describe_op, module_name
 from .._core.paths import PathLike, suffix_of, write_bytes
 from .._core.schedule import Schedule, summary
+from .._core.solution import Solution
 from . import figures
 from .analysis import NO_MODULE, Analysis
 from .plotting import as_bytes
@@ -108,11 +109,13 @@ class Report:
         return _table(("module", "line", "kept", "of it packed", "recomputed", "in place", "algorithms"), rows)
 
 
-def report(schedule: Schedule) -> Report:
+def report(schedule: Schedule | Solution) -> Report:
     """A page about `schedule`: `save(path)`, `html()`, `memory_figure()` and `matrix_figure()`."""
-    if not isinstance(schedule, Schedule):
-        raise CheckmateError(f"Expected a Schedule, found {brief(schedule)}. Read a file with checkmate_py.load(path).")
-    return Report(schedule)
+    if isinstance(schedule, Schedule):
+        return Report(schedule)
+    from .._solvers import as_schedule  # they take a second to load
+
+    return Report(as_schedule(schedule))
 
 
 def check_page_name(path: PathLike) -> None:

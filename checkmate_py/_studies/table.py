@@ -2,16 +2,18 @@
 
 import csv
 import io
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, field, fields
 from html import escape
 from typing import Any
 
 from .._core.budget import format_bytes, unit_hint
 from .._core.errors import CheckmateError
 from .._core.paths import PathLike, check_writable, suffix_of, write_bytes
+from .._core.problem import Step
+from .._core.solution import Solution
 from .plotting import MIB, as_bytes, as_text, new_figure
 
-FAILED = "failed"
+FAILED, OUT_OF_TIME = "failed", "out-of-time"
 _PICTURES = (".png", ".svg", ".pdf")
 _MARKERS = "osD^vP*Xph<>"
 
@@ -30,6 +32,12 @@ class Cell:
     measured_peak_bytes: int | None = None
     measured_time_share: float | None = None
     note: str = ""
+    ran_out_of_time: bool = False
+    solution: Solution | None = field(default=None, repr=False)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.solution.steps if self.solution else ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +46,7 @@ class Comparison:
     eager_peak_bytes: int
     cells: tuple[Cell, ...]
     plain_numbers: tuple[int, ...] = ()  # the budgets that were given in bytes
+    rewrites: tuple[str, ...] = ()  # that the problem has had
 
     def _rows(self) -> list[list[str]]:
         budgets = sorted({cell.budget_bytes for cell in self.cells if cell.budget_bytes is not None}, reverse=True)
@@ -51,7 +60,7 @@ class Comparison:
     def _entry(self, cell: Cell | None) -> str:
         if cell is None or cell.status == FAILED or (cell.time_share is None and cell.measured_time_share is None):
             return cell.status if cell else ""
-        parts = [] if cell.time_share is None else [f"{cell.time_share:.3f}"]
+        parts = [] if cell.time_share is None else [f"{cell.time_share:.3f}{'*' * cell.ran_out_of_time}"]
         if cell.measured_time_share is not None:
             parts.append(f"[{cell.measured_time_share:.2f} at {format_bytes(cell.measured_peak_bytes or 0)}]")
         return " ".join(parts)
@@ -67,7 +76,12 @@ class Comparison:
         met = {cell.budget_bytes for cell in self.cells if cell.peak_bytes is not None}
         unmet = (cell.budget_bytes or 0 for cell in self.cells if cell.budget_bytes not in met)
         hints = [unit_hint(nbytes, 0) for nbytes in unmet if nbytes in self.plain_numbers]
-        return [*others, *dict.fromkeys(failures), *filter(None, dict.fromkeys(hints))]
+        is_cut = any(cell.ran_out_of_time and cell.time_share is not None for cell in self.cells)
+        remarks = [
+            "* ran out of time: this is the best that the solver had by then" * is_cut,
+            f"Every solver has the gain of these rewrites: {', '.join(self.rewrites)}" * bool(self.rewrites),
+        ]
+        return [*others, *dict.fromkeys(failures), *filter(None, [*remarks, *dict.fromkeys(hints)])]
 
     def _title(self) -> str:
         measured = any(cell.measured_time_share is not None for cell in self.cells)
@@ -89,8 +103,10 @@ class Comparison:
 
     def csv(self) -> str:
         writer = csv.writer(text := io.StringIO())
-        writer.writerow(["problem", *(field.name for field in fields(Cell))])
-        writer.writerows(map(_not_a_formula, (self.name, *astuple(cell))) for cell in self.cells)
+        columns = [each.name for each in fields(Cell) if each.repr]
+        writer.writerow(["problem", *columns])
+        rows = ([self.name, *(getattr(cell, column) for column in columns)] for cell in self.cells)
+        writer.writerows(map(_not_a_formula, row) for row in rows)
         return text.getvalue()
 
     def figure(self) -> Any:

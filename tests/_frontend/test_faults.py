@@ -61,7 +61,7 @@ def test_a_step_that_fails_leaves_nothing_and_the_next_is_right(name, count, err
 
 @pytest.mark.parametrize(
     "where",
-    ["_capture.tracer._trace_backward", "_torch.device.Cpu.time_s", "_solvers.solve.wait", "_core.disk_cache.write"],
+    ["_capture.tracer._trace_backward", "_torch.device.Cpu.time_s", "_solvers.solving.wait", "_core.disk_cache.write"],
 )
 def test_ctrl_c_during_planning(where, empty_cache):
     def interrupt(*_):

@@ -19,7 +19,7 @@ from torch import nn
 
 import checkmate_py as cm
 from checkmate_py._cli.main import main
-from checkmate_py._studies import comparison, contest
+from checkmate_py._studies import cells, contest
 from checkmate_py._studies.analysis import Analysis
 
 HOSTILE = "=1+1 <script>document.title='run'</script> $\\x$"
@@ -42,7 +42,7 @@ def test_a_comparison_has_a_cell_for_each_solver_and_budget(empty_cache, tmp_pat
 
 
 def test_a_comparison_resumes_and_shows_a_failure(empty_cache, monkeypatch):
-    solved, solve_with, fault = [], comparison.solve_with, KeyboardInterrupt
+    solved, solve_with, fault = [], cells.solve_with, KeyboardInterrupt
 
     def solve(problem, budget, settings):
         solved.append(settings.solver)
@@ -50,12 +50,12 @@ def test_a_comparison_resumes_and_shows_a_failure(empty_cache, monkeypatch):
             raise fault("made up")
         return solve_with(problem, budget, settings)
 
-    monkeypatch.setattr(comparison, "solve_with", solve)
+    monkeypatch.setattr(cells, "solve_with", solve)
     options = {"budgets": [900], "solvers": ["rotor", "dtr", "griewank"], "jobs": 1}
     with pytest.raises(KeyboardInterrupt):
         cm.compare(chain(12), **options)
     fault = ValueError
-    assert "dtr failed: made up" in str(cm.compare(chain(12), **options))
+    assert "dtr failed: ValueError('made up')" in str(cm.compare(chain(12), **options))
     assert solved == ["rotor", "dtr", "dtr", "griewank"]
 
 
@@ -268,7 +268,7 @@ def test_plain_numbers_are_bytes_in_a_comparison_too(empty_cache):
         (lambda: cm.compare(chain(2), measure=True), "no model to run"),
         (lambda: cm.compare(chain(2), solvers=["best"]), "no solver"),
         (lambda: cm.compare(chain(2), budgets=[]), "at least one"),
-        (lambda: cm.compare("problem.json"), "torch.nn.Module"),
+        (lambda: cm.compare("problem.json"), "Cannot read problem.json"),
         (lambda: cm.compare(chain(2), solvers=3), "list of names"),
         (lambda: cm.compare(chain(2), solvers=[["auto"]]), "list of names"),
         (lambda: cm.compare(chain(2), budgets=None), "Cannot read the budget"),

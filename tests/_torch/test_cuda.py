@@ -543,7 +543,9 @@ def test_a_step_never_waits_for_the_device_and_has_few_nodes_and_checks():
 
 def test_steps_that_divide_by_a_scale_give_way_to_the_safe_ones():
     model, x = Scored(perceptron(2)).cuda(), noise(512, 16)
-    safe = dataclasses.replace(cm.plan(model, x, budget="1GiB", solver="keep-all"), problem=cm.extract(model, x))
+    safe = dataclasses.replace(
+        cm.plan(model, x, budget="1GiB", solver="keep-all"), problem=capture(model, x)[0].problem({})
+    )
     steps = [(op, "from-output" if "norm_backward" in op else variant) for op, variant in safe.steps]
     cm.optimize(model, schedule=dataclasses.replace(with_steps(safe, steps), safe_steps=safe.steps))(x)
     with Dispatched() as dispatched:
