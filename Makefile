@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 # pip would take minutes to compile every module. Python compiles those that are used, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo compiled test test-oldest lint benchmark gpu null-gpu
+.PHONY: demo compiled test test-oldest lint notebooks benchmark gpu null-gpu
 
 $(READY): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -41,6 +41,11 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# With empty caches, so that the stored outputs are what a first run shows.
+notebooks: compiled
+	cache=$$(mktemp -d) && PATH="$(CURDIR)/$(BIN):$$PATH" CHECKMATE_CACHE=$$cache TORCHINDUCTOR_CACHE_DIR=$$cache \
+		jupyter execute --inplace --JupyterApp.log_level=WARN notebooks/*.ipynb; status=$$?; rm -r $$cache; exit $$status
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/training.py all --peers

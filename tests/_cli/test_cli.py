@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import json
 import signal
@@ -213,3 +214,58 @@ def test_ctrl_c_stops_a_solve(tmp_path):
         finally:
             process.kill()
     assert (process.returncode, "Traceback" in errors, (tmp_path / "old.json").read_text()) == (130, False, "old")
+
+
+SOLVER_FILE = """
+import checkmate_py as cm
+
+def mine(problem, budget_bytes, time_limit):
+    return cm.solve(problem, budget_bytes, solver="dtr").steps
+"""
+
+
+@pytest.mark.parametrize("other", ["my_nets.py:tokens", "my_nets.py:bare --input 256x16 --input 4", "my_nets.py:wrong"])
+def test_any_other_model_is_told_what_the_schedule_is_for(cli, other):
+    assert cli("solve my_nets:with_inputs --budget 70% --time-limit 0.1 -o s.pkl")[0] == 0
+    code, output = cli(f"run {other} s.pkl")
+    assert (code, output.count("the model 'my_nets:with_inputs', of the class 'Sequential', with the inputs")) == (2, 1)
+
+
+def test_the_model_that_a_file_names_is_never_loaded(cli, tmp_path):
+    (tmp_path / "trap.py").write_text("open('sprung', 'w')")
+    cli("solve my_nets:with_inputs --budget 70% --time-limit 0.1 -o s.pkl")
+    dataclasses.replace(cm.load("s.pkl"), model="trap.py:net").save("s.pkl")
+    for line in ("run my_nets:with_inputs s.pkl --steps 1", "report s.pkl", "compare s.pkl --solvers gist --jobs 1"):
+        assert cli(line)[0] == 0
+    assert "trap.py:net" in (tmp_path / "s.html").read_text() and not (tmp_path / "sprung").exists()
+
+
+def test_steps_from_another_program_run_beside_their_problem(cli, tmp_path):
+    assert cli("export my_nets:with_inputs -o p.json")[0] == 0
+    solution = cm.solve(cm.load_problem("p.json"), "70%", solver="dtr")
+    for data in (solution.steps, {"steps": solution.steps, "solver": "<mine>", "budget": solution.budget_bytes}):
+        (tmp_path / "steps.json").write_text(json.dumps(data))
+        code, output = cli("run my_nets:with_inputs steps.json --problem p.json --check --steps 1")
+        assert (code, "within the budget" in output) == (0, True)
+        assert "--problem" in cli("run my_nets:with_inputs steps.json")[1]
+    assert cli("report steps.json --problem p.json")[0] == 0
+    page = (tmp_path / "steps.html").read_text()
+    assert "&lt;mine&gt;" in page and "my_nets:with_inputs" in page
+    for line, fault in (
+        ("report steps.json --problem p.json --budget 50%", "is the first that passes it"),
+        ("report steps.json --problem chain.json", "do not solve the problem 'test'. Step 0"),
+        ("report steps.json --budget 50%", "with --problem"),
+    ):
+        code, output = cli(line)
+        assert (code, fault in output) == (2, True), output
+
+
+def test_a_solver_is_named_as_a_model_is(cli, tmp_path):
+    (tmp_path / "my_solver.py").write_text(SOLVER_FILE)
+    assert "mine: " in cli("solve-problem chain.json --budget 600 --solver my_solver.py:mine")[1]
+    assert "(mine: " in cli("solve my_nets:with_inputs --budget 70% --solver my_solver:mine")[1]
+    assert cli("compare chain.json --budgets 800 700 --solvers my_solver.py:mine --jobs 2 -o t.csv")[0] == 0
+    assert (tmp_path / "t.csv").read_text().count("mine,") == 2 and "failed" not in (tmp_path / "t.csv").read_text()
+    for flags, fault in (("my_solver.py:other", "no function"), ("my_solver.py:mine -o my_solver.py", "the input")):
+        code, output = cli(f"solve-problem chain.json --budget 600 --solver {flags}")
+        assert (code, fault in output) == (2, True)

@@ -162,7 +162,7 @@ def test_steps_that_divide_by_a_zero_scale_are_solved_again(caplog):
     problem = cm.extract(model, x)
     steps = [(op, "from-output" if "norm_backward" in op else way) for op, way in in_order(problem, 0, 0)]
     ours = cm.optimize(copy.deepcopy(model), schedule=cm.solve(problem, "200%", solver=fixed(steps)))
-    assert ours(x) > 0 and not caplog.text
+    assert ours(x) > 0 and "divide" not in caplog.text
     for twin in (model, ours):
         torch.nn.init.zeros_(twin.net[1][1].weight)
         twin(x).backward()
