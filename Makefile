@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 # pip would take minutes to compile every module. Python compiles those that are used, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo compiled test test-oldest lint notebooks benchmark gpu null-gpu
+.PHONY: demo compiled test test-oldest lint data notebooks benchmark gpu null-gpu
 
 $(READY): setup.cfg pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,10 +42,15 @@ lint: $(READY)
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# With empty caches, so that the stored outputs are what a first run shows.
+# Runs a command that measures, with empty caches. glibc is told to reuse freed memory, as in the benchmarks.
+MEASURING = cache=$$(mktemp -d) && trap 'rm -r $$cache' EXIT && export PATH="$(CURDIR)/$(BIN):$$PATH" \
+	CHECKMATE_CACHE=$$cache TORCHINDUCTOR_CACHE_DIR=$$cache MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=1000000000000 &&
+
+data: compiled
+	$(MEASURING) for script in solvers/[a-z]*.py; do python $$script --time-limit 10 || exit; done
+
 notebooks: compiled
-	cache=$$(mktemp -d) && PATH="$(CURDIR)/$(BIN):$$PATH" CHECKMATE_CACHE=$$cache TORCHINDUCTOR_CACHE_DIR=$$cache \
-		jupyter execute --inplace --JupyterApp.log_level=WARN notebooks/*.ipynb; status=$$?; rm -r $$cache; exit $$status
+	$(MEASURING) jupyter execute --inplace notebooks/*.ipynb
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/training.py all --peers

@@ -25,6 +25,15 @@ def test_the_example_of_live_capture_runs(capsys):
     assert re.search(r"Schedule for compute_loss.*live", capsys.readouterr().out, re.DOTALL)
 
 
+def test_the_examples_of_an_own_solver_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (example,), (commands,) = (blocks("docs/own-solver.md", language) for language in ("python", "sh"))
+    exec(example, {"__name__": "own"})
+    assert re.search(r"once_each +[\d.]+ +not-found.*within the budget", capsys.readouterr().out, re.DOTALL)
+    for line in commands.replace("resnet18", "squeezenet1_1").replace("8x3x128x128", "4x3x64x64").splitlines():
+        assert main(line.split()[1:]) == 0
+
+
 def test_the_example_problem_is_solved_in_place(tmp_path):
     (tmp_path / "p.json").write_text(blocks("docs/formats.md", "json")[0])
     assert ("tanh", "in-place") in cm.solve(cm.load_problem(tmp_path / "p.json"), 5000).steps
@@ -50,7 +59,7 @@ def test_the_readmes_commands_run_at_a_small_size(tmp_path, monkeypatch):
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "data" / "README.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), f"{page.name}: {file}"

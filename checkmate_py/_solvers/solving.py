@@ -33,7 +33,7 @@ INTEGER_PROGRAMS = ("checkmate", "checkmate-lp", "gist+checkmate", "monet")
 _POLL_S = 0.1
 _UNWIND_S = 0.5
 _BOUND_S, _BOUND_PLANS = 2.0, 8  # the most for the bound, and the least, in the time to build a plan
-_SHARED_BOUND_S = 2 * _BOUND_S  # beside a search, which takes half of the processor
+_SHARING = 2  # the bound takes this many times as long beside a search
 _GRACE_S = 0.25  # what a direct solver and the bound get even after the limit
 
 
@@ -103,7 +103,7 @@ class Solving:
         if task.fits(start):
             task.report(self.numbered.time(start or []), 0)
         is_early = name == "auto" and self.settings.wants_bound  # it leaves no time at the end
-        early = in_background(partial(self._cut_bound, budget, self._early_clock())) if is_early else None
+        early = in_background(partial(self._cut_bound, budget, self._early_clock(), _SHARING)) if is_early else None
         outcome, was_cut_short = self._outcome(task)
         plan = task.best([outcome.plan, start])
         is_fallback = not task.fits(plan) and name != "auto" and (was_cut_short or name in INTEGER_PROGRAMS)
@@ -180,10 +180,10 @@ class Solving:
     def _early_clock(self) -> Clock:
         """At least the time that the bound of a solver which ends at once would get."""
         clock = Clock(self.clock.deadline, self.clock.cancelled)
-        return clock.at_least(min(_GRACE_S, self.settings.time_limit)).within(_SHARED_BOUND_S)
+        return clock.at_least(min(_GRACE_S, self.settings.time_limit)).within(_SHARING * _BOUND_S)
 
-    def _cut_bound(self, budget_bytes: int, clock: Clock) -> float:
-        has_time = Task(self.whole, budget_bytes, clock).allows_plan(_BOUND_PLANS)
+    def _cut_bound(self, budget_bytes: int, clock: Clock, slowdown: int = 1) -> float:
+        has_time = Task(self.whole, budget_bytes, clock).allows_plan(slowdown * _BOUND_PLANS)
         return cut_bound(self.whole, budget_bytes, clock) if has_time else 0.0
 
     def shortfall(self, lean: Plan, budget_bytes: int, status: str, exhausted: bool = False) -> Shortfall:

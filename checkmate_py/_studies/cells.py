@@ -1,5 +1,6 @@
 """Solves the cells of a comparison: from the cache where that is sound, and else in parallel."""
 
+import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import as_completed
@@ -55,7 +56,7 @@ def _solved(problem: Problem, jobs: list[Job], workers: int) -> Iterator[tuple[J
     if workers == 1:
         yield from ((job, _solve(problem, job)) for job in jobs)
         return
-    pool = loky.ProcessPoolExecutor(workers)
+    pool = loky.ProcessPoolExecutor(workers, initializer=_without_progress)
     try:
         running = {pool.submit(_solve, problem, job): job for job in jobs}
         for future in as_completed(running):
@@ -67,6 +68,11 @@ def _solved(problem: Problem, jobs: list[Job], workers: int) -> Iterator[tuple[J
                 yield running[future], future.result()
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def _without_progress() -> None:
+    """The caller shows that of the whole comparison."""
+    logging.getLogger("checkmate_py").setLevel(logging.WARNING)
 
 
 def _solve(problem: Problem, job: Job) -> Data:
