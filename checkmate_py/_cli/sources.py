@@ -43,14 +43,17 @@ class _TypedSolver:
     def __init__(self, name: str) -> None:
         self._name, (source, _, self.__name__) = name, name.rpartition(":")
         try:
-            self.__wrapped__ = function_in(source, self.__name__, "solver")
+            self._function = function_in(source, self.__name__, "solver")
         except CheckmateError:
             raise
         except Exception as error:  # the user's code can raise anything
             raise CheckmateError(f"Cannot load the solver {name}: {error!r}.") from error
+        from .._solvers import check_settings  # they take a second to load
+
+        check_settings({"solver": self._function})
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.__wrapped__(*arguments)
+        return self._function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._name,)

@@ -1,7 +1,7 @@
 """Why a budget is too small, and what would help: the words of `BudgetTooSmall`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .budget import format_bytes, unit_hint
 from .errors import BudgetTooSmall
@@ -29,6 +29,7 @@ class Shortfall:
     gradient_bytes: int
     output_bytes: int
     ran_out_of_time: bool = False
+    is_own: bool = False  # the verdict is on the answer of the user's own solver
     is_autos: bool = False  # the smallest budget, as the solver gave no steps
     is_given_in_bytes: bool = False
     reserve_bytes: int = 0
@@ -40,6 +41,11 @@ class Shortfall:
     def results_fit(self) -> bool:
         """If not, no option can help."""
         return self.gradient_bytes + self.output_bytes <= self._room_bytes
+
+    def of_whole_budget(self, total_bytes: int, reserve_bytes: int) -> "Shortfall":
+        """From a solver's, which knows of no reserve."""
+        smallest_bytes = self.smallest_bytes + reserve_bytes
+        return replace(self, budget_bytes=total_bytes, smallest_bytes=smallest_bytes, reserve_bytes=reserve_bytes)
 
     def refusal(self) -> BudgetTooSmall:
         error = BudgetTooSmall(str(self), self.smallest_bytes, self.status)

@@ -1,7 +1,7 @@
 """A solver's answer, after the simulator has replayed it."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from .errors import InvalidSchedule
 from .fields import Fields
@@ -40,7 +40,13 @@ class Solution:
     restricted_bound: float | None = None
     ran_out_of_time: bool = False
     is_fallback: bool = False
-    problem: Problem | None = field(default=None, repr=False, compare=False)
+    if TYPE_CHECKING:
+        problem: Problem | None = None
+    else:  # no field, so that `asdict` does not copy it
+        problem: InitVar[Problem | None] = None
+
+        def __post_init__(self, problem: Problem | None) -> None:
+            object.__setattr__(self, "problem", problem)
 
     @property
     def gap(self) -> float:

@@ -76,6 +76,9 @@ class Allowance:
     def refusal(self, error: BudgetTooSmall, output_bytes: int) -> BudgetTooSmall:
         """`error` is about the pass alone. The new one's `smallest` is a value for `memory`."""
         total, pass_bytes = self.total, self.pass_bytes(self.prefers_release)
+        if (behind := Shortfall.behind(error)) and behind.is_own and output_bytes <= self.output_bytes:
+            smallest = self.memory_with(max(error.smallest - pass_bytes, 0))
+            return BudgetTooSmall(f"{error} That budget is what the memory leaves for a pass.", smallest, error.status)
         for_pass, for_step = error.smallest - pass_bytes, output_bytes - self.output_bytes
         smallest = self.memory_with(max(for_pass, for_step))
         limit = "The device's" if self.is_whole_device else "A memory of"

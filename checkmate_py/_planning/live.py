@@ -21,7 +21,7 @@ from .._core.solution import FEASIBLE, INFEASIBLE, NOT_FOUND, Solution, solution
 from .._live import LiveStep, Room
 from .._measure.profile import machine
 from .._rewrites import RELEASE
-from .._solvers import could_fit, is_own, leanest_steps, one_time_limit, solve_with, warn_if_fallback
+from .._solvers import Unsolved, could_fit, is_own, leanest_steps, one_time_limit, solve_with, warn_if_fallback
 from .allowance import Allowance
 from .guide import Guide
 from .once import solved_once
@@ -118,6 +118,8 @@ def _solved(call: LiveCall, options: Options) -> Schedule:
     try:
         solution, _ = solved_once("solutions", identity, settings, solve, partial(_with_own_times, problem))
     except BudgetTooSmall as error:
+        if isinstance(error, Unsolved) and error.shortfall.is_own:
+            raise error.shortfall.of_whole_budget(total, options.reserve_bytes).refusal() from None
         schedule = floor.schedule(total, error.status)
     else:
         assert solution is not None

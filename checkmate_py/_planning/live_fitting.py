@@ -12,10 +12,11 @@ from .._core.errors import BudgetTooSmall, CheckmateError, brief
 from .._core.problem import Problem, Step
 from .._core.schedule import LIVE, InputSpec, Schedule, planned_for
 from .._core.simulator import simulate
+from .._core.solution import REPAIR
 from .._live import Program, Room
 from .._live.problem import SCALAR_BYTES
 from .._rewrites import RELEASE
-from .._solvers import refit
+from .._solvers import SOLVERS, refit
 from .allowance import Allowance
 from .guide import Guide
 from .live import Floor, LiveCall, first_schedule, may_grow, room_in, solution_of, solved_within, usable_bytes
@@ -127,6 +128,10 @@ class LivePlanner:
                     return _with_need(call, schedule, rest, steps)
             if repaired := repair(rest, limit_bytes, steps):
                 return _with_need(call, schedule, rest, repaired)
+        if schedule is self._planner.loaded and schedule.inputs == call.inputs:
+            rest = step.rest(step.kept, Room(limit_bytes))  # a problem from `extract` leaves no room for a loss outside
+            if simulate(rest, steps := self.guide(schedule).steps(rest)).peak_bytes <= limit_bytes:
+                return _with_need(call, schedule, rest, steps)
         return None
 
     def _refitted(self, call: LiveCall, schedule: Schedule, options: Options) -> Schedule:
@@ -134,16 +139,27 @@ class LivePlanner:
         total = self._budget_bytes(schedule)
         if options.budget.kind == "share" and self._planner.largest is None:
             total = max(total, options.budget.in_bytes(call.eager.peak_bytes) or 0)
-        if options.settings.function and options.budget.kind != "min":  # a repair would not be that solver's answer
-            return self._adopt(first_schedule(call, replace(options, budget=Budget("bytes", total))), schedule)
+        if options.settings.function:  # a repair would not be that solver's answer
+            try:
+                return self._adopt(first_schedule(call, replace(options, budget=Budget("bytes", total))), schedule)
+            except BudgetTooSmall:
+                if not may_grow(call, options.budget, (floor := Floor(call, options)).budget_bytes):
+                    raise
+                return self._adopt(floor.schedule(max(total, floor.budget_bytes)), schedule)
         problem, limit_bytes = call.problem(room_in(total, options)), usable_bytes(total, options)
         start = self.guide(schedule).steps(problem)
         steps = refit(problem, int(limit_bytes * (1 - _REFIT_MARGIN)), start) or refit(problem, limit_bytes, start)
         if steps is None:
             floor = Floor(call, options)
             return self._adopt(floor.schedule(_allowed(call, floor, total, options)), schedule)
-        solution = solution_of(problem, steps, total - options.reserve_bytes, options.settings.solver)
-        log.info("Fitted the schedule of %s to a step with other branches or sizes.", call.step.name)
+        was_given = schedule.solution.solver not in SOLVERS and schedule.solution.solver != REPAIR
+        name = options.settings.solver if schedule.solution.solver in SOLVERS else REPAIR
+        solution = solution_of(problem, steps, total - options.reserve_bytes, name)
+        log.log(
+            logging.WARNING if was_given else logging.INFO,
+            "Fitted the schedule of %s, from the solver %s, to a step with other branches or sizes.",
+            call.step.name, schedule.solution.solver,
+        )  # fmt: skip
         return self._adopt(call.as_schedule(problem, solution, options), schedule)
 
     def _adopt(self, schedule: Schedule, earlier: Schedule | None) -> Schedule:

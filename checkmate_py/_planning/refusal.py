@@ -45,11 +45,9 @@ def traced_refusal(
 ) -> BudgetTooSmall:  # fmt: skip
     """`error` is the solver's, which knows of no reserve."""
     assert isinstance(error, Unsolved)
-    shortfall = replace(
-        _of_call(error.shortfall, captured.arguments, captured.inputs), budget_bytes=total_bytes,
-        smallest_bytes=error.smallest + options.reserve_bytes, reserve_bytes=options.reserve_bytes,
-        for_outputs=_for_outputs(captured, options),
-    )  # fmt: skip
+    shortfall = _of_call(error.shortfall, captured.arguments, captured.inputs)
+    shortfall = shortfall.of_whole_budget(total_bytes, options.reserve_bytes)
+    shortfall = replace(shortfall, for_outputs=_for_outputs(captured, options))
 
     def least_bytes(other: Options) -> int:
         inexact = replace(captured, exact=False, _graphs={}, _problems={}) if captured.exact else captured

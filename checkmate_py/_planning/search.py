@@ -202,7 +202,7 @@ def _fused(captured: CapturedCall, options: Options, rewrites: Rewrites, is_tigh
 
 def _low_bytes(problem: Problem, settings: Settings) -> int:
     """Halfway between the least memory with eager's convolutions and the least with any: the last bytes cost most."""
-    hurried = replace(settings, time_limit=_HURRIED_S, work=None)
+    hurried = settings if settings.function else replace(settings, time_limit=_HURRIED_S, work=None)
     both = hurried, replace(hurried, without=(*settings.without, "convolution"))
     return -(-sum(solve_with(problem, Budget("min"), each).budget_bytes for each in both) // 2)
 

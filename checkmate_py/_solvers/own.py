@@ -5,6 +5,7 @@ It runs on the caller's thread, where a debugger and Ctrl-C reach it. No other s
 
 import inspect
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,11 +42,11 @@ def is_own(settings: Settings) -> bool:
 def checked_name(function: Any) -> str:
     """The name under which its results appear."""
     named = function
-    while isinstance(named, partial):
+    while isinstance(named, partial) and not hasattr(named, "__name__"):
         named = named.func
     name = str(getattr(named, "__name__", type(named).__name__))
     try:
-        inspect.signature(function).bind(None, None, None)
+        inspect.signature(function, follow_wrapped=False).bind(None, None, None)
     except TypeError as error:
         raise CheckmateError(
             f"The solver {name} must take the arguments (problem, budget_bytes, time_limit): {error}."
@@ -71,9 +72,9 @@ def solve_own(problem: Problem, asked: Budget, settings: Settings) -> Solution:
 def leanest_answer(problem: Problem, settings: Settings) -> _Answer:
     """By bisection, from a budget in which nothing need be dropped."""
     numbered = NumberedProblem(problem)
-    eager, brief_settings = keep_all(numbered), replace(settings, time_limit=settings.time_limit / _MOST_CALLS)
+    eager = keep_all(numbered)
     low, high = least_peak(numbered), numbered.peak(eager) if eager else sum(numbered.sizes)
-    best = _ask(problem, high, brief_settings)
+    best = _ask(problem, high, settings, 1 / _MOST_CALLS)
     if best.replay is None:
         raise CheckmateError(
             f"The solver {settings.solver} returned no steps for {high} bytes, in which nothing need be dropped. So "
@@ -83,14 +84,15 @@ def leanest_answer(problem: Problem, settings: Settings) -> _Answer:
     for _ in range(_MOST_CALLS - 1):
         if low >= (high := min(high, lowest)):
             break
-        answer = _ask(problem, middle := (low + high) // 2, brief_settings)
+        answer = _ask(problem, middle := (low + high) // 2, settings, 1 / _MOST_CALLS)
         if answer.replay and answer.replay.peak_bytes < lowest:
             best, lowest = answer, answer.replay.peak_bytes
         low = low if lowest <= middle else middle + 1
     return best
 
 
-def _ask(problem: Problem, budget_bytes: int, settings: Settings) -> _Answer:
+def _ask(problem: Problem, budget_bytes: int, settings: Settings, share: float = 1) -> _Answer:
+    """It gets this share of the time limit, as far as that is left, and always some time."""
     if settings.function is None:
         raise CheckmateError(
             f"This step needs a new plan from the solver {brief(settings.solver)}, and a saved model holds no "
@@ -98,16 +100,20 @@ def _ask(problem: Problem, budget_bytes: int, settings: Settings) -> _Answer:
         )
     problem = switch_off(problem, settings.without)
     with spending(settings) as limit, without_time_limit():
-        allowed_s, began = min(settings.time_limit, limit.left_s), time.monotonic()
+        allowed_s = max(min(share * settings.time_limit, limit.left_s), settings.time_limit / _MOST_CALLS)
+        began = time.monotonic()
         try:
             given = settings.function(replace(problem, values=dict(problem.values)), budget_bytes, allowed_s)
-            steps = () if given is None else read_steps(given)  # a generator does its work here
-            is_late = time.monotonic() - began >= allowed_s
-            return _Answer(steps, None if given is None else simulate(problem, steps), is_late)
+            given = list(given) if isinstance(given, Iterator) else given  # a generator does its work here
         except BudgetTooSmall:
-            return _Answer((), None, time.monotonic() - began >= allowed_s)
-        except InvalidSchedule as error:
-            raise InvalidSchedule(f"The answer of the solver {settings.solver} is not valid. {error}") from None
+            given = None
+        is_late = time.monotonic() - began >= allowed_s
+    if given is None:
+        return _Answer((), None, is_late)
+    try:
+        return _Answer(steps := read_steps(given), simulate(problem, steps), is_late)
+    except InvalidSchedule as error:
+        raise InvalidSchedule(f"The answer of the solver {settings.solver} is not valid. {error}") from None
 
 
 def _refusal(problem: Problem, budget_bytes: int, settings: Settings, answer: _Answer) -> Unsolved:
@@ -125,4 +131,4 @@ def _refusal(problem: Problem, budget_bytes: int, settings: Settings, answer: _A
 
         verdict = f"{describe_step(at, answer.steps[at])} of the solver {settings.solver} needs {memory[at]} bytes"
         shortfall = replace(run(problem, settings, of_its_steps), verdict=f"{verdict}, so its schedule is not")
-    return Unsolved(replace(shortfall, ran_out_of_time=answer.is_late))
+    return Unsolved(replace(shortfall, ran_out_of_time=answer.is_late, is_own=True))

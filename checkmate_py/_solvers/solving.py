@@ -34,6 +34,7 @@ _POLL_S = 0.1
 _UNWIND_S = 0.5
 _BOUND_S, _BOUND_PLANS = 2.0, 8  # the most for the bound, and the least, in the time to build a plan
 _SHARING = 2  # the bound takes this many times as long beside a search
+_MOST_OVERTIME_S = 0.5
 _GRACE_S = 0.25  # what a direct solver and the bound get even after the limit
 
 
@@ -178,9 +179,10 @@ class Solving:
         return max(bound, self._cut_bound(budget_bytes, clock))
 
     def _early_clock(self) -> Clock:
-        """At least the time that the bound of a solver which ends at once would get."""
-        clock = Clock(self.clock.deadline, self.clock.cancelled)
-        return clock.at_least(min(_GRACE_S, self.settings.time_limit)).within(_SHARING * _BOUND_S)
+        """For as much work as the bound of a solver that ends at once could do."""
+        clock = Clock(self.clock.deadline, self.clock.cancelled).at_least(min(_GRACE_S, self.settings.time_limit))
+        left_s = clock.left_s()
+        return clock.at_least(left_s + min((_SHARING - 1) * left_s, _MOST_OVERTIME_S)).within(_SHARING * _BOUND_S)
 
     def _cut_bound(self, budget_bytes: int, clock: Clock, slowdown: int = 1) -> float:
         has_time = Task(self.whole, budget_bytes, clock).allows_plan(slowdown * _BOUND_PLANS)

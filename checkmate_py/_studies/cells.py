@@ -1,6 +1,8 @@
 """Solves the cells of a comparison: from the cache where that is sound, and else in parallel."""
 
 import logging
+import multiprocessing
+import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import as_completed
@@ -22,6 +24,8 @@ from .table import FAILED, OUT_OF_TIME, Cell
 
 Data = dict[str, Any]
 
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+
 
 class Job(NamedTuple):
     settings: Settings
@@ -42,8 +46,8 @@ def solve_cells(problem: Problem, jobs: list[Job], cores: int, eager_time: float
     with phase("Comparing", len(jobs), "cells") as bar:
         bar.update(len(found))
         for (_, name), group in sorted(groups.items()):
-            workers = max(cores // 2 if name == "auto" else cores, 1)
-            for job, data in _solved(problem, group, min(workers, len(group))):
+            workers = min(cores // 2 if name == "auto" else cores, len(group))
+            for job, data in _solved(problem, group, workers, cores):
                 if job in keys and data["status"] != FAILED:
                     disk_cache.write("comparisons", keys[job], data)
                 found[job] = data
@@ -51,12 +55,13 @@ def solve_cells(problem: Problem, jobs: list[Job], cores: int, eager_time: float
     return [_cell(problem, job, found[job], eager_time or 1.0) for job in jobs]
 
 
-def _solved(problem: Problem, jobs: list[Job], workers: int) -> Iterator[tuple[Job, Data]]:
+def _solved(problem: Problem, jobs: list[Job], workers: int, cores: int) -> Iterator[tuple[Job, Data]]:
     """The processes are new ones. Those of an earlier call would still have the code that they imported then."""
-    if workers == 1:
+    if workers <= 1 or multiprocessing.current_process().daemon:  # which may start none
         yield from ((job, _solve(problem, job)) for job in jobs)
         return
-    pool = loky.ProcessPoolExecutor(workers, initializer=_without_progress)
+    threads = {name: os.environ.get(name, str(cores // workers)) for name in _THREAD_LIMITS}
+    pool = loky.ProcessPoolExecutor(workers, initializer=_without_progress, env=threads)
     try:
         running = {pool.submit(_solve, problem, job): job for job in jobs}
         for future in as_completed(running):

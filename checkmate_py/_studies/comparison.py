@@ -1,6 +1,5 @@
 """Every solver at every budget, on one problem. For a problem file it needs no torch."""
 
-import contextlib
 import logging
 import numbers
 import os
@@ -89,11 +88,10 @@ def _listed(given: Any) -> list[Any]:
 
 def _without_keywords(args: Any, kwargs: Any, budgets: Any, solvers: Any) -> tuple[Any, Any]:
     """A problem takes no arguments, so those in their places are its budgets and its solvers."""
-    if budgets is BUDGETS and _is_given(args):
-        with contextlib.suppress(CheckmateError):
-            listed = _listed(args)
-            if all(isinstance(each, str) or parse_budget(each) for each in listed):
-                budgets, args = listed, ()
+    if budgets is BUDGETS and _is_given(args) and not hasattr(args, "requires_grad"):
+        args = _listed(args)
+        if all(isinstance(each, str | numbers.Real) for each in args):
+            budgets, args = args, ()
     if solvers is None and _is_given(kwargs) and not isinstance(kwargs, Mapping):
         solvers, kwargs = kwargs, None
     if _is_given(args) or _is_given(kwargs):

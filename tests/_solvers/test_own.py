@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import io
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from checks import QUICK, assert_same, assert_trains_as_eager, peak_of
 from graphs import chain
 from models import Scored, convnet, images, perceptron, table
+from torch import nn
 
 import checkmate_py as cm
 
@@ -96,6 +98,46 @@ def test_its_own_errors_arrive_as_they_are_and_a_wrong_signature_at_once():
         cm.optimize(Scored(perceptron()), "70%", solver=lambda *_: 1 / 0)(table())
     with pytest.raises(cm.CheckmateError, match=r"must take the arguments \(problem, budget_bytes, time_limit\)"):
         cm.optimize(perceptron(), "70%", solver=lambda problem, budget: [])
+
+
+def test_a_trial_that_it_simulates_is_not_taken_for_its_answer():
+    with pytest.raises(cm.CheckmateError, match=r"^Step 0"):
+        cm.solve(chain(3), 1000, solver=lambda problem, *_: cm.simulate(problem, IN_ORDER[1:]))
+
+
+def test_it_always_gets_some_time():
+    limits = []
+
+    def slow(problem, budget_bytes, time_limit):
+        time.sleep(0.03)
+        limits.append(time_limit)
+        return evicting(problem, budget_bytes, 1)
+
+    cm.solve(chain(8), "min", solver=slow, time_limit=0.012)
+    assert len(limits) > 2 and limits == pytest.approx([0.001] * len(limits))
+
+
+@pytest.mark.parametrize("capture", ["trace", "live"])
+@pytest.mark.parametrize("limit", [{"budget": "60%"}, {"memory": "8GiB"}])
+def test_every_refusal_of_a_model_names_the_solver(capture, limit):
+    with pytest.raises(cm.BudgetTooSmall, match="The solver <lambda> returned no schedule"):
+        cm.plan(Scored(perceptron(8)), table(4096), solver=fixed(None), capture=capture, **limit)
+
+
+def test_a_live_model_with_its_loss_outside_runs_the_given_steps_and_names_a_repair(caplog):
+    model, x = nn.Sequential(perceptron(8), nn.Linear(16, 48)), table(4096)
+    solution = cm.solve(cm.extract(model, x, capture="live"), "70%", solver=evicting)
+    cm.optimize(model, schedule=solution)
+    for _ in range(2):
+        model(x).sum().backward()
+    assert [schedule.steps for schedule in cm.schedules(model)] == [solution.steps]
+    model(table(5000)).sum().backward()
+    assert cm.schedules(model)[-1].solution.solver == "repair" and "from the solver evicting" in caplog.text
+
+
+def test_a_solution_as_a_dict_leaves_its_problem_out():
+    solution = cm.solve(chain(3), 1000, solver=in_order)
+    assert "problem" not in dataclasses.asdict(solution) and dataclasses.replace(solution).problem == chain(3)
 
 
 def test_a_function_is_never_taken_for_the_solver_of_its_name():

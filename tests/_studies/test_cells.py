@@ -3,6 +3,7 @@
 import csv
 import importlib
 import io
+import multiprocessing
 import os
 import threading
 import time
@@ -120,6 +121,16 @@ def test_a_late_answer_has_a_star_and_a_timely_one_none():
 def test_budgets_and_solvers_as_people_give_them(call, caplog):
     assert [(cell.method, cell.budget_bytes) for cell in call().cells] == [("rotor", 1000), ("rotor", 500)]
     assert not caplog.text
+
+
+def test_a_wrong_budget_is_refused_without_its_keyword_too():
+    with pytest.raises(cm.CheckmateError, match="Cannot read the budget 0"):
+        cm.compare(chain(2), range(0, 900, 300))
+
+
+def test_a_worker_of_the_users_pool_can_compare(empty_cache, monkeypatch):
+    monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
+    assert all(cell.steps for cell in cm.compare(chain(4), [500, 400], "dtr", jobs=2).cells)
 
 
 def test_a_schedule_and_a_path_are_sources_and_a_cell_can_be_run(tmp_path):
