@@ -86,7 +86,7 @@ def two_made_up_ranks():
 
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("checkmate_py._planning.live.once_for_all", lambda _, work: work())
+        patch.setattr("checkmate_py._planning.once.once_for_all", lambda _, work: work())
         yield
     dist.destroy_process_group()
 
