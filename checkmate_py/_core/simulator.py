@@ -70,11 +70,15 @@ def simulate(problem: Problem, steps: Iterable[Sequence[str]] | HasSteps) -> Rep
 
 def check_within(steps: Sequence[Step], replay: Replay, budget_bytes: int) -> None:
     if replay.peak_bytes > budget_bytes:
-        at = next(at for at, nbytes in enumerate(replay.memory_bytes) if nbytes > budget_bytes)
+        at = first_step_over(replay, budget_bytes)
         raise InvalidSchedule(
             f"The steps need {replay.peak_bytes} bytes, over the budget of {budget_bytes}. "
             f"{describe_step(at, steps[at])} is the first that passes it."
         )
+
+
+def first_step_over(replay: Replay, budget_bytes: int) -> int:
+    return next(at for at, nbytes in enumerate(replay.memory_bytes) if nbytes > budget_bytes)
 
 
 def describe_step(at: int, step: Sequence[str]) -> str:

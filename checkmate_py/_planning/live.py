@@ -182,10 +182,7 @@ class Floor:
     @cached_property
     def budget_bytes(self) -> int:
         peak_bytes = max(simulate(*each).peak_bytes for each in ((self._problem, self.steps), self.rest))
-        total = max(int(peak_bytes / (1 - self._options.settings.margin)), 1) + self._options.reserve_bytes
-        while usable_bytes(total, self._options) < peak_bytes:
-            total += 1
-        return total
+        return self._options.settings.budget_for(peak_bytes) + self._options.reserve_bytes
 
     def schedule(self, total_bytes: int, status: str = NOT_FOUND) -> Schedule:
         if total_bytes < self.budget_bytes:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from .._core.budget import Budget
 from .._core.errors import BudgetTooSmall, CheckmateError, InvalidSchedule, brief
 from .._core.problem import Problem, Step
-from .._core.simulator import Replay, describe_step, read_steps, simulate
+from .._core.simulator import Replay, describe_step, first_step_over, read_steps, simulate
 from .._core.solution import INFEASIBLE, NOT_FOUND, REPAIR, Solution
 from .bounds import least_peak
 from .families import switch_off
@@ -123,8 +123,7 @@ def _refusal(problem: Problem, budget_bytes: int, settings: Settings, answer: _A
         shortfall = run(problem, unrestricted(settings)[0], lambda it: it.shortfall(it.lean(), budget_bytes, status))
         shortfall = replace(shortfall, verdict=f"The solver {settings.solver} returned no schedule", is_autos=True)
     else:
-        memory, usable_bytes = answer.replay.memory_bytes, settings.usable_bytes(budget_bytes)
-        at = next(at for at, nbytes in enumerate(memory) if nbytes > usable_bytes)
+        memory, at = answer.replay.memory_bytes, first_step_over(answer.replay, settings.usable_bytes(budget_bytes))
 
         def of_its_steps(solving: Solving) -> Any:
             return solving.shortfall(solving.numbered.plan(answer.steps), budget_bytes, status)
