@@ -129,6 +129,8 @@ class _Watcher(private.TorchDispatchMode):
                 self._storages[key] = _Storage(pointwise_op)
                 if "empty" not in name:
                     self._meet(made, is_operand=False)
+                elif _is_activation(made):  # what an earlier tensor left there could pass for an activation
+                    made.fill_(math.nan)
         return result
 
     def _meet(self, tensor: Tensor, is_operand: bool) -> None:

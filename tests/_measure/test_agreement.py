@@ -16,6 +16,7 @@ from checkmate_py._frontend.planned import planned_forwards
 from checkmate_py._graph import runtime
 from checkmate_py._measure.agreement import Reference
 from checkmate_py._measure.distance import UNLIKE, distance
+from checkmate_py._measure.steering import Recording, Steering, Trail
 from checkmate_py._measure.trainee import Trainee
 
 SIZES = {"float32": 3e-4, "bfloat16": 0.05, "autocast": 0.05}
@@ -226,6 +227,22 @@ def test_a_large_mask_hides_no_fault():
         return (self.net(x) * self.setting + torch.full((16, 16), -1e9).triu(1)).softmax(1)
 
     assert drift_of(forward, 1.0, 1.01, torch.randn(16, 16), net=nn.Linear(16, 16))[1] > 1
+
+
+@pytest.mark.parametrize("fill", [torch.Tensor.bernoulli_, lambda out: torch.ones(out.shape, out=out)])
+def test_what_is_left_in_new_memory_is_no_activation(fill):
+    class Reusing(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            return result.copy_(left) if op is torch.ops.aten.empty.memory_format else result
+
+    left = torch.randn(16, 16)
+    with contextlib.closing(Trail()) as trail:
+        with Reusing(), Recording(trail):
+            fill(torch.empty(16, 16))
+        with Steering(trail, 1e-3) as steering:
+            near = left * 1.0001
+    assert torch.equal(near, left * 1.0001) and steering.largest == 0
 
 
 @pytest.mark.parametrize("odd", [float("nan"), float("inf")])
