@@ -220,7 +220,9 @@ class _Interpreter(fx.Interpreter):
         origin = Origin(_module_name(paths[-1]) if paths else "", source_line(frames_in(self.stack)))
         self.recorder.origin = origin
         first = private.next_sequence_number()
-        result = super().run_node(node)
+        is_in_python = self.recorder.trace.symbols and private.needs_python_form(node.target)
+        with private.enable_python_dispatcher() if is_in_python else contextlib.nullcontext():
+            result = super().run_node(node)
         for number in range(first, private.next_sequence_number()):
             self.recorder.origin_of_autograd_node.setdefault(number, origin)
             self.stack_of_autograd_node[number] = self.stack

@@ -27,6 +27,8 @@ __all__ = [
 
 MOST_TRACES = 128
 
+IS_BEFORE_2_14 = torch.__version__ < "2.14.dev0"  # the attribute compares as a version, not as text
+
 LIBRARY_PATH = torch._C.__file__
 
 TRACING_ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
@@ -150,6 +152,11 @@ def is_draw(node: torch.fx.Node) -> bool:
 def inlined(target: Any) -> bool:
     """Wrappers whose first argument is a graph that can simply be run."""
     return isinstance(target, HigherOrderOperator) and target.name() in ("tag_activation_checkpoint", "wrap")
+
+
+def needs_python_form(target: Any) -> bool:
+    """Whether this call in Dynamo's graph would turn symbols into numbers, as the C++ `matmul` of torch 2.11 does."""
+    return IS_BEFORE_2_14 and getattr(target, "__name__", target) in ("linear", "matmul")
 
 
 def uses_streams(node: torch.fx.Node) -> bool:
