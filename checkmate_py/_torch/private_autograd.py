@@ -115,6 +115,21 @@ def start_autograd() -> None:
     with torch.inference_mode(False), torch.enable_grad(), without_modes():
         leaf = torch.zeros((), device="cpu", requires_grad=True)
         torch.autograd.Variable._execution_engine.run_backward((leaf,), (leaf.detach(),), False, False, (), True, True)
+    if private.IS_BEFORE_2_14 and threading.current_thread() is not threading.main_thread():
+        _make_up_lasting_gpu()
+
+
+def _make_up_lasting_gpu() -> None:
+    """In torch 2.11 the thread that makes it up owns it, and after that thread's end any fake tensor may crash."""
+
+    def own() -> None:
+        _C._ensureCUDADeviceGuardSet()
+        is_made.set()
+        threading.Event().wait()
+
+    is_made = threading.Event()
+    threading.Thread(target=own, name="checkmate_py made-up GPU", daemon=True).start()
+    is_made.wait()
 
 
 # Hooks

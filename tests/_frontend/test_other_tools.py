@@ -71,3 +71,17 @@ assert os.wait()[1] == 0
 @pytest.mark.skipif(not hasattr(os, "fork") or torch.cuda.is_available(), reason="autograd cannot fork beside a GPU")
 def test_a_child_that_is_forked_after_planning_trains():
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=300)
+
+
+ONE_THREAD_EACH = """
+import torch, checkmate_py
+from concurrent.futures import ThreadPoolExecutor
+for _ in range(3):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(checkmate_py.plan, model, torch.ones(2, 4), budget="1MiB", time_limit=0.1).result()
+"""
+
+
+def test_planning_outlasts_the_thread_that_planned_first():
+    subprocess.run([sys.executable, "-c", ONE_THREAD_EACH], check=True, timeout=300)
