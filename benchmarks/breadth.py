@@ -111,7 +111,7 @@ def run(name: str, time_limit: float, seeds: int) -> bool:
     model, verdicts = trainee.model.train(), []
     eager = trainee.peak_bytes()
     try:
-        least = cm.plan(model, trainee.args, trainee.kwargs, budget="min", time_limit=0.1).budget_bytes
+        least = cm.plan(model, trainee.args, trainee.kwargs, budget="min").budget_bytes
         cm.optimize(model, (least + eager) // 2, time_limit=time_limit)
         for seed in range(seeds):
             other = drawn(name, seed) if seed else trainee
