@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -12,7 +13,7 @@ from .._graph import Graph, Value
 from .._measure.profile import least_bytes
 from .._measure.samples import usual_variant
 from .._rewrites import SLICES, Rewrites, is_sliced
-from .._rewrites.slicing import slice_bytes
+from .._rewrites.slicing import runs_in_slices, slice_bytes
 from .captured import CapturedCall
 
 _LEAST_ROOM_BYTES = 2**24
@@ -50,14 +51,20 @@ def unsliced_bytes(graph: Graph, family: str) -> int:
     return max((slice_bytes(variant, 1) for variant in firsts if variant.family == family), default=0)
 
 
-def eager_problem(captured: CapturedCall, rewritten: Problem) -> Problem:
-    """Eager's ops that had no room to be measured share the time of the sliced regions, which do the same work."""
+def eager_problem(captured: CapturedCall, rewrites: Rewrites, rewritten: Problem) -> Problem:
+    """Eager's ops that had no room to be measured get their time from the sliced regions, which do the same work.
+
+    They share what is left of that time after the ops that were measured. An op that the slices repeat counts twice.
+    """
     problem = captured.eager_problem
     unmeasured = {n.name for n in captured.graph.nodes if least_bytes(n.variants[0]) > captured.profiler.room_bytes}
     if not unmeasured:
         return problem
-    head = (op for op in rewritten.ops if op.variants[0].family in SLICES)
-    each_s = sum(min(variant.time for variant in op.variants) for op in head) / len(unmeasured)
+    sites = {site for name in SLICES for site in rewrites.get(name, ())}
+    runs = runs_in_slices(captured.graph, sites) | Counter(unmeasured)
+    sliced_s = sum(min(v.time for v in op.variants) for op in rewritten.ops if op.variants[0].family in SLICES)
+    measured_s = sum(runs[op.name] * op.variants[0].time for op in problem.ops if op.name not in unmeasured)
+    each_s = max(sliced_s - measured_s, 0) / sum(runs[name] for name in unmeasured)
     ops = (
         replace(op, variants=tuple(replace(v, time=each_s) for v in op.variants)) if op.name in unmeasured else op
         for op in problem.ops

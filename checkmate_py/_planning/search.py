@@ -98,7 +98,7 @@ def tight_problem(captured: CapturedCall, options: Options) -> tuple[Problem, Ea
     with contextlib.suppress(CannotMeasure), limited_room(captured, lean, _TIGHT), only_young_collections():
         rewrites = [lean, *_fast_sets(captured, options, without, lean)][-1]
         problem = safe_problem(captured, rewrites, spare_bytes(captured, _TIGHT, 0))
-        return problem, Eager.of_problem(eager_problem(captured, problem))
+        return problem, Eager.of_problem(eager_problem(captured, rewrites, problem))
     return safe_problem(captured, {}), Eager.of(captured)
 
 
@@ -123,8 +123,9 @@ def _without_failures(captured: CapturedCall, options: Options, names: tuple[str
 def _schedule(captured: CapturedCall, options: Options, fast_sets: list[Rewrites], lean: Rewrites) -> Schedule:
     spare = spare_bytes(captured, options.budget, options.reserve_bytes)
     # This comes before eager's problem, so that eager's variants are timed beside the others.
-    first = captured.problem(fast_sets[0], spare) if fast_sets else captured.problem(lean)
-    eager, reserve = Eager.of_problem(eager_problem(captured, first)), options.reserve_bytes
+    rewrites = fast_sets[0] if fast_sets else lean
+    first = captured.problem(rewrites, spare if fast_sets else 0)
+    eager, reserve = Eager.of_problem(eager_problem(captured, rewrites, first)), options.reserve_bytes
     low = options.budget.kind == "low"
     total = _low_bytes(captured.problem(lean), options.settings) if low else options.budget.in_bytes(eager.peak_bytes)
     budget = options.budget if total is None else Budget("bytes", max(total - reserve, 1))

@@ -4,6 +4,7 @@ There are two rewrites, as they are chosen apart. A *head* ends in a loss, and c
 other region, such as an MLP, is computed again in backward.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from .nodes import LOSS_HEAD, ROW_SLICES, Sliced
 from .recipes import slice_bytes
 from .region import Finder
 
-__all__ = ["LOSS_HEAD", "ROW_SLICES", "apply", "slice_bytes", "worthwhile"]
+__all__ = ["LOSS_HEAD", "ROW_SLICES", "apply", "runs_in_slices", "slice_bytes", "worthwhile"]
 
 _LEAST_ROWS = 16
 _LEAST_BYTES = {LOSS_HEAD: 0, ROW_SLICES: 2**20}
@@ -39,6 +40,12 @@ def worthwhile(graph: Graph) -> dict[str, list[str]]:
 
 def apply(graph: Graph, sites: Collection[str]) -> Graph:
     return replace(graph, nodes=_replaced(graph, [each for each in _regions(graph) if each.region.site in sites])[0])
+
+
+def runs_in_slices(graph: Graph, sites: Collection[str]) -> Counter[str]:
+    """How often the slices at these sites do the work of each op that they replace, by its name."""
+    chosen = (each for each in _regions(graph) if each.region.site in sites)
+    return Counter(part.node.name for each in chosen for part in (*each.region.parts.values(), *each.repeated))
 
 
 def _regions(graph: Graph) -> Iterator[Sliced]:

@@ -36,6 +36,7 @@ class Sliced:
         self._forward, self._backward = region.of_kind("forward"), region.of_kind("backward")
         self._after = [node for part in region.parts.values() for node in part.after]
         self.may_differ = False
+        self.repeated: list[Part] = []  # forward's parts that backward runs again
         # The rows that are not picked are computed too. Until their gradient is cleared, it must come to nothing.
         bent = [part for part in self._backward if not is_linear(part.node, self._makers)]
         unclear = (o for part in bent for o in part.operands if o.role == "rows" and o.rows != region.rows)
@@ -92,7 +93,7 @@ class Sliced:
             parts = [*(_swapped(part, copies) for part in repeated), *backward]
             variants = variants_for(region, parts, self._leaving(backward, backward), self.family)
             new.append(self._node("backward", variants, "backward"))
-        readers = self._finder.context.readers
+        readers, self.repeated = self._finder.context.readers, repeated
         self.may_differ = any(decides(part.node, readers) for part in repeated) or any(map(_searches, backward))
         return new
 
