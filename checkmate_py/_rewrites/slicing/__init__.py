@@ -39,13 +39,17 @@ def worthwhile(graph: Graph) -> dict[str, list[str]]:
 
 
 def apply(graph: Graph, sites: Collection[str]) -> Graph:
-    return replace(graph, nodes=_replaced(graph, [each for each in _regions(graph) if each.region.site in sites])[0])
+    return replace(graph, nodes=_replaced(graph, _regions_at(graph, sites))[0])
 
 
 def runs_in_slices(graph: Graph, sites: Collection[str]) -> Counter[str]:
     """How often the slices at these sites do the work of each op that they replace, by its name."""
-    chosen = (each for each in _regions(graph) if each.region.site in sites)
+    chosen = _regions_at(graph, sites)
     return Counter(part.node.name for each in chosen for part in (*each.region.parts.values(), *each.repeated))
+
+
+def _regions_at(graph: Graph, sites: Collection[str]) -> list[Sliced]:
+    return [each for each in _regions(graph) if each.region.site in sites]
 
 
 def _regions(graph: Graph) -> Iterator[Sliced]:
